@@ -1,0 +1,1 @@
+"""Running a function or an estimator, written for one subject, over many."""

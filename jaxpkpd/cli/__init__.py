@@ -1,0 +1,46 @@
+"""The command line. JAX is imported only once there is work to do."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import InputError
+from .examples import copy_example, list_examples
+
+NOTHING_COMPUTED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="jaxpkpd", description="Simulate and fit PK/PD models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in (("simulate", "solve a model for every subject"), ("fit", "estimate a model's parameters")):
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.add_argument("config", type=Path, help="a TOML file")
+        command.add_argument("--data", type=Path, metavar="FILE", help="use this table instead of the config's")
+        command.add_argument("--out", type=Path, metavar="DIR", help=f"default: results/CONFIG-{name}")
+        command.add_argument("--cores", type=int, metavar="N", help="default: all")
+    example = commands.add_parser("example", help="list the examples, or copy one here")
+    example.add_argument("name", nargs="?")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        if arguments.command == "example":
+            print(copy_example(arguments.name) if arguments.name else list_examples())
+            return 0
+        from .commands import run
+
+        out = arguments.out or Path("results") / f"{arguments.config.stem}-{arguments.command}"
+        return 0 if run(arguments.command, arguments.config, arguments.data, out, arguments.cores) else NOTHING_COMPUTED
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except OSError as error:
+        print(f"error: {error.filename or 'the results could not be written'}: {error.strerror}", file=sys.stderr)
+        return NOTHING_COMPUTED
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return INTERRUPTED

@@ -1,0 +1,1 @@
+"""TOML files to models, data and settings."""

@@ -1,0 +1,140 @@
+"""A checked config, and the objects that it describes."""
+
+import contextlib
+import dataclasses
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data.dataset import Data
+from ..data.read import read_data
+from ..data.records import Dose
+from ..data.study import study
+from ..errors import InputError, suggest
+from ..model.base import Model
+from ..model.equations import from_equations
+from ..model.library import library
+from ..model.parameter import Parameter
+from ..model.priors import LogNormalPrior, NormalPrior
+from ..objective.observation import LogNormal, Normal, Observation
+from ..optimise.lbfgs import LBFGS
+from ..optimise.levenberg import LevenbergMarquardt
+from ..solve.settings import Solver
+from .schema import check
+
+MAX_BYTES, MAX_TIMES = 10_000_000, 10_000_000
+_PRIORS = {"normal": NormalPrior, "lognormal": LogNormalPrior}
+_OPTIMISERS = {"levenberg-marquardt": LevenbergMarquardt, "lbfgs": LBFGS}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    path: Path
+    settings: dict[str, Any]
+    data_path: Path | None  # None for a study that the config itself describes
+
+    @contextlib.contextmanager
+    def _section(self, name: str, required: bool = False) -> Iterator[dict[str, Any]]:
+        """A copy of a section. An error raised while it is read gains its place."""
+        try:
+            if required and not self.settings.get(name):
+                raise InputError("this section is missing")
+            yield dict(self.settings.get(name, {}))
+        except InputError as error:
+            raise type(error)(f"{self.path}, [{name}]: {error}") from None
+
+    def model(self) -> Model:
+        with self._section("parameters") as section:
+            parameters = {name: _parameter(name, given) for name, given in section.items()}
+        with self._section("model", required=True) as section:
+            if names := section.pop("name", None):
+                if taken := parameters.keys() & {"drive", "transits", "equations"}:
+                    raise InputError(f"a library model cannot have a parameter named {min(taken)}")
+                return library(*([names] if isinstance(names, str) else names), **section, **parameters)
+            if section.keys() != {"equations"}:
+                raise InputError("give equations, or the name of a library model")
+            return from_equations(section["equations"], **parameters)
+
+    def observe(self) -> dict[str, Observation]:
+        with self._section("observations", required=True) as section:
+            return {output: _observation(output, given) for output, given in section.items()}
+
+    def data(self) -> Data:
+        doses = []
+        for number, dose in enumerate(self.settings.get("doses", []), 1):
+            if "amount" not in dose:
+                raise InputError(f"{self.path}: dose {number} has no amount")
+            doses.append(Dose(**dose))
+        if self.data_path is not None:
+            return read_data(self.data_path, doses=doses, **self.settings.get("records", {}))
+        with self._section("study") as section:
+            if "times" not in section:
+                raise InputError('there is nothing to work on: set data = "...", pass --data, or give times here')
+            return study(_times(section.pop("times")), doses, **section)
+
+    def solver(self) -> Solver:
+        with self._section("solver") as section:
+            return Solver(**section)
+
+    def fit_options(self) -> dict[str, Any]:
+        with self._section("fit") as section:
+            limits = {key: section.pop(key) for key in ("max_iterations", "tolerance") if key in section}
+            if (name := section.pop("optimiser", "levenberg-marquardt")) not in _OPTIMISERS:
+                raise InputError(f'there is no optimiser "{name}"{suggest(name, _OPTIMISERS)}')
+            return section | {"optimiser": _OPTIMISERS[name](**limits)}
+
+
+def load(path: Path, data_path: Path | None = None) -> Config:
+    """Read a config. `data_path` takes the place of its own data or study."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"it is larger than {MAX_BYTES:,} bytes, so it cannot be a config")
+        settings = tomllib.loads(path.read_text("utf-8-sig"))
+        check(settings)
+        if "data" in settings and "study" in settings:
+            raise InputError("give data or [study], not both")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: a config must be saved as UTF-8 text") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None
+    return Config(path, settings, data_path or (path.parent / settings["data"] if "data" in settings else None))
+
+
+def _parameter(name: str, given: Any) -> Parameter:
+    settings = dict(given) if isinstance(given, dict) else {"value": given}
+    if not np.isfinite(settings.get("value", np.nan)):
+        raise InputError(f"{name} needs a finite value")
+    if "prior" in settings:
+        (kind, numbers), *others = settings["prior"].items() or [("", [])]
+        if kind not in _PRIORS:
+            raise InputError(f'{name}: there is no prior "{kind}"{suggest(kind, _PRIORS)}')
+        if others or len(numbers) != len(fields := [field.name for field in dataclasses.fields(_PRIORS[kind])]):
+            raise InputError(f"{name}: write one prior, such as prior = {{ normal = [mean, sd] }}, with two numbers")
+        settings["prior"] = _PRIORS[kind](**dict(zip(fields, numbers)))
+    parameter = Parameter(**settings)
+    parameter.check(name)
+    return parameter
+
+
+def _observation(output: str, given: dict[str, Any]) -> Observation:
+    sds = {kind: _parameter(f"{kind}({output})", sd) for kind, sd in given.items()}
+    try:
+        if "lognormal" in sds and len(sds) > 1:
+            raise InputError("a log-normal error cannot be combined with another")
+        return LogNormal(sds["lognormal"]) if "lognormal" in sds else Normal(**sds)
+    except InputError as error:
+        raise InputError(f"{output}: {error}") from None
+
+
+def _times(given: Any) -> Any:
+    if isinstance(given, list):
+        return given
+    first, last, step = given.get("from", 0.0), given.get("to", np.nan), given.get("step", np.nan)
+    if not (step > 0 and 0 <= (last - first) / step < MAX_TIMES):
+        raise InputError(f"times needs to and step, with step above 0, for at most {MAX_TIMES:,} times")
+    return np.round(first + step * np.arange(int((last - first) / step + 1e-9) + 1), 12)

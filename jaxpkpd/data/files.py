@@ -1,0 +1,168 @@
+"""Files to cells: finding the header and the separator of a text file, or the sheet of a workbook."""
+
+import csv
+import io
+import itertools
+import re
+import zipfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
+
+from ..errors import DataError, listed
+
+MISSING = ("", ".", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan")
+_SEPARATORS = (",", ";", "\t", "|", " ")
+_HEADER_WITHIN = 200  # lines
+
+
+class Wanted(NamedTuple):
+    """What the header should hold, in lower case."""
+
+    time: str
+    known: Collection[str]
+    ids: Collection[str]  # columns whose cells are kept as typed
+
+
+class Cells(NamedTuple):
+    frame: pd.DataFrame  # indexed by row number
+    separator: str | None = None
+
+
+def read_cells(path: Path, wanted: Wanted, sheet: str | None) -> Cells:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise DataError(f"{path}: {error.strerror}") from None
+    if content.startswith(b"PK\x03\x04"):
+        return _read_workbook(path, content, wanted, sheet)
+    if path.suffix.lower() == ".xls" and content.startswith(b"\xd0\xcf"):
+        raise DataError(f"{path}: this is the old Excel format; save it as .xlsx or .csv")
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if decoded is None:
+        raise DataError(f"{path}: this is not text in UTF-8, UTF-16 or Windows-1252; save it as CSV in UTF-8")
+    try:
+        return _read_text(path, io.StringIO(str(decoded), newline=None).read(), wanted)
+    except (csv.Error, pd.errors.ParserError) as error:
+        raise DataError(f"{path}: its quotes or line ends are malformed ({str(error).strip()})") from None
+
+
+def clean_name(name: Any) -> str:
+    return "" if pd.isna(name) else " ".join(str(name).split())
+
+
+def _score(cells: Sequence[Any], below: Sequence[Any], wanted: Wanted) -> tuple[bool, int] | None:
+    """How much a row looks like the header. A title or a comment may hold the word "time" too."""
+    names = [clean_name(cell).lower() for cell in cells]
+    if wanted.time not in names:
+        return None
+    column = names.index(wanted.time)
+    heads_times = column < len(below) and bool(re.match(r"\s*[-+]?[.,]?\d", str(below[column])))
+    return heads_times, sum(name in wanted.known for name in names)
+
+
+def _no_header(place: object, wanted: Wanted, first: str) -> DataError:
+    return DataError(
+        f'{place}: no header row has a column named "{wanted.time.upper()}" (the table begins {first[:120]!r}); '
+        'if it has another name, give that as columns = { TIME = "..." }'
+    )
+
+
+def _split(line: str, separator: str) -> list[str]:
+    spaced = line.replace("\t", " ").strip() if separator == " " else line
+    return next(csv.reader([spaced], delimiter=separator, skipinitialspace=True), [])
+
+
+def _read_text(path: Path, text: str, wanted: Wanted) -> Cells:
+    lines = [line.rstrip("\n") for line in itertools.islice(io.StringIO(text[:1_000_000]), _HEADER_WITHIN)]
+    filled = [(i, line) for i, line in enumerate(lines) if line.strip(' \t,;"')]
+    best: tuple[Any, int, str, list[str]] | None = None
+    for k, (i, line) in enumerate(filled):
+        if wanted.time.split()[0] not in line.lower():
+            continue
+        below = next((other for _, other in filled[k + 1 :] if not re.match(r"\s*#|[Cc]\b", other)), "")
+        for separator in _SEPARATORS:
+            cells = _split(line.lstrip("#@"), separator)  # NONMEM users hide the header behind a #
+            score = _score(cells, _split(below, separator), wanted)
+            if score and (best is None or (*score, line[0] != "#") > best[0]):
+                best = (*score, line[0] != "#"), i, separator, [clean_name(cell) for cell in cells]
+    if best is None:
+        raise _no_header(path, wanted, filled[0][1]) if filled else DataError(f"{path}: the file is empty")
+    _, header, separator, names = best
+
+    body = text[sum(len(line) + 1 for line in lines[: header + 1]) :]
+    comment = r'[ \t]*"?#(?!N/A)' + (rf'|"?[Cc]"?(?![^{separator}\n])' if names[0].upper() == "C" else "")
+    if "#" in body or names[0].upper() == "C":
+        body = re.sub(rf"(?m)^(?:{comment}).*$", "", body)
+    width = _check_widths(path, body, separator, names, header + 2)
+    ids = [i for i, name in enumerate(names) if name.lower() in wanted.ids]
+    frame = pd.read_csv(
+        io.BytesIO(("\n" + body).encode()),  # the empty line keeps pandas from inferring anything from the first row
+        sep=r"\s+" if separator == " " else separator,
+        names=range(width),
+        dtype=dict.fromkeys(ids, "category"),
+        na_values={i: [""] if i in ids else MISSING for i in range(width)},
+        keep_default_na=False,
+        skip_blank_lines=False,
+        skipinitialspace=separator != "\t",
+        low_memory=False,
+    )
+    frame.index += header + 1
+    return Cells(frame.iloc[1:, : len(names)].set_axis(names, axis=1), separator)
+
+
+def _check_widths(path: Path, body: str, separator: str, names: list[str], first_row: int) -> int:
+    """The widest row's number of cells. A row with too few or too many would put values in the wrong columns."""
+    if separator != " " and '"' not in body:
+        characters = np.frombuffer(body.rstrip("\n").encode() + b"\n", np.uint8)
+        marks = characters[(characters == ord(separator)) | (characters == ord("\n"))]
+        if len(marks) % len(names) == 0 and np.all(
+            (marks == ord("\n")).reshape(-1, len(names)) == np.eye(len(names), dtype=bool)[-1]
+        ):
+            return len(names)
+    named = max(i for i, name in enumerate(names) if name) + 1
+    lines = (line.replace("\t", " ").strip() for line in io.StringIO(body)) if separator == " " else io.StringIO(body)
+    widest = len(names)
+    for row, cells in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), first_row):
+        widest = max(widest, len(cells))
+        if "".join(cells[len(names) :]).strip() or (len(cells) < named and "".join(cells).strip()):
+            advice = (
+                'write "." for a missing value' if len(cells) < named else f'quote any cell that holds "{separator}"'
+            )
+            raise DataError(
+                f"{path}, row {row}: it has {len(cells)} cells but the header has {named}; "
+                f"{advice}, and start a note with #"
+            )
+    return widest
+
+
+def _read_workbook(path: Path, content: bytes, wanted: Wanted, sheet: str | None) -> Cells:
+    try:
+        sheets = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    except ImportError:
+        raise DataError(f"{path}: reading a workbook needs openpyxl: pip install openpyxl") from None
+    except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
+        raise DataError(f"{path}: this is not a readable .xlsx workbook ({error})") from None
+    if sheet is not None and sheet not in sheets:
+        raise DataError(f'{path}: it has no sheet "{sheet}", only {listed(sheets)}')
+    tables = {}
+    for name, frame in sheets.items() if sheet is None else [(sheet, sheets[sheet])]:
+        if frame.empty:
+            continue
+        frame = frame[(frame != "").any(axis=1)]
+        top = frame.head(_HEADER_WITHIN).to_numpy().tolist()
+        scores = [(_score(cells, below, wanted), -i) for i, (cells, below) in enumerate(zip(top, [*top[1:], []]))]
+        if candidates := [score for score in scores if score[0]]:
+            header = -max(candidates)[1]
+            rows = frame.iloc[header + 1 :].set_axis([clean_name(cell) for cell in top[header]], axis=1)
+            tables[name] = rows[~rows.iloc[:, 0].astype(str).str.match(r"#(?!N/A)")]
+    if not tables:
+        raise _no_header(path, wanted, f"with the sheets {listed(sheets)}")
+    if len(tables) > 1:
+        raise DataError(f'{path}: the sheets {listed(tables)} all hold a table; choose one with sheet = "..."')
+    (frame,) = tables.values()
+    return Cells(frame.set_axis(frame.index + 1).replace("", np.nan))

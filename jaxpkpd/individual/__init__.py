@@ -1,0 +1,1 @@
+"""Simulation, and likelihood fits per subject or pooled."""

@@ -1,0 +1,1 @@
+"""Models: the base class, parameters, equations in text, and the standard models."""

@@ -1,0 +1,220 @@
+"""Parameters: values that are a module's array leaves, with bounds, priors and flags kept beside them."""
+
+import collections
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.tree_util import keystr
+
+from ..arrays import as_float, is_traced
+from ..errors import ModelError
+from .priors import LogNormalPrior, Prior, require_positive
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Parameter:
+    """A value, with what a fit needs to know about it.
+
+    Args:
+        value: The value to simulate with, or to start a fit from.
+        lower, upper: Closed bounds. Without `lower`, a number above 0 is kept positive; 0 or less, or an
+            array, is unbounded.
+        fixed: Hold it at `value`.
+        shared: Estimate one value for all subjects.
+        prior: A `NormalPrior` or `LogNormalPrior`.
+        omega: The between-subject SD on the parameter's own scale: log if it is positive, logit between two
+            bounds that include 0, and otherwise as it is. A per-subject fit takes it as a prior around `value`.
+        per_subject: The first axis of `value` runs over subjects.
+    """
+
+    value: Any
+    _: dataclasses.KW_ONLY
+    lower: float | None = None
+    upper: float | None = None
+    fixed: bool = False
+    shared: bool = False
+    prior: Prior | None = None
+    omega: Any = None
+    per_subject: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(inner := self.value, Parameter):  # Parameter(per_subject(values), ...)
+            object.__setattr__(self, "value", inner.value)
+            object.__setattr__(self, "per_subject", inner.per_subject)
+
+    @property
+    def kept_positive(self) -> bool:
+        """Whether it has the open bound at 0 that goes without saying."""
+        if self.lower is not None or is_traced(self.value):
+            return False
+        if self.per_subject:  # a NaN fails its own subject, and must not change the scale for the others
+            return np.ndim(self.value) == 1 and not np.any(np.asarray(self.value) <= 0)
+        return isinstance(self.value, numbers.Real) and not self.value <= 0
+
+    def check(self, name: str) -> None:
+        """Raise a `ModelError` if the settings contradict each other."""
+        try:
+            value = as_float(self.value)
+        except (TypeError, ValueError):
+            raise ModelError(f"parameter {name}: {self.value!r} is not a number") from None
+        lower, upper = -np.inf if self.lower is None else self.lower, np.inf if self.upper is None else self.upper
+        problems = {
+            f"lower ({lower}) must be below upper ({upper})": not lower < upper,
+            f"the value is outside its bounds, {lower} to {upper}": (
+                not is_traced(value) and np.any((value < lower) | (value > upper))
+            ),
+            "per_subject needs one value for each subject": self.per_subject and value.ndim == 0,
+            "it cannot be both shared and per subject": self.shared and self.per_subject,
+            "a shared parameter does not vary between subjects, so use prior instead of omega": (
+                self.shared and self.omega is not None
+            ),
+            "give omega or prior, not both": self.omega is not None and self.prior is not None,
+            "prior must be a NormalPrior or a LogNormalPrior": not isinstance(self.prior, Prior | None),
+            "a log-normal prior needs a value above 0": (
+                isinstance(self.prior, LogNormalPrior) and not is_traced(value) and np.any(value <= 0)
+            ),
+        }
+        for problem, found in problems.items():
+            if found:
+                raise ModelError(f"parameter {name}: {problem}")
+        if self.omega is not None:
+            require_positive(f"parameter {name}: omega", self.omega)
+
+
+def per_subject(values: Any, **settings: Any) -> Parameter:
+    """A parameter with its own value for each subject, in the order of `data.ids`. Takes `Parameter`'s settings."""
+    return Parameter(values, per_subject=True, **settings)
+
+
+@jax.tree_util.register_static
+class _Settings:
+    """A module's `Parameter`s by the path to their values. As a pytree it has no leaves."""
+
+    def __init__(self, entries: Sequence[tuple[str, str, Parameter]] = ()) -> None:
+        self.entries = entries  # (path, name, parameter)
+        self.key = tuple((path, _fingerprint(parameter)) for path, _, parameter in entries)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Settings) and self.key == other.key
+
+
+def _fingerprint(parameter: Parameter) -> tuple[Any, ...]:
+    """What tells two settings apart. The value matters only as the centre of omega."""
+    prior = vars(parameter.prior).values() if parameter.prior else ()
+    centre = None if parameter.omega is None or is_traced(parameter.value) else parameter.value
+    quantities = (parameter.lower, parameter.upper, parameter.omega, centre, *prior)
+    flags = parameter.fixed, parameter.shared, parameter.per_subject, parameter.kept_positive, type(parameter.prior)
+    return *flags, *(x if x is None else id(x) if is_traced(x) else as_float(x).tobytes() for x in quantities)
+
+
+class Parameterised(eqx.Module):
+    """A module whose numeric fields become float64 arrays, with their `Parameter` settings kept aside."""
+
+    _settings: _Settings = eqx.field(default=_Settings(), init=False, repr=False)
+
+    def __check_init__(self) -> None:
+        entries: list[tuple[str, str, Parameter]] = []
+
+        def convert(path: str, name: str, value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: convert(f"{path}[{key!r}]", key, item) for key, item in value.items()}
+            if type(value) in (list, tuple):
+                return type(value)(convert(f"{path}[{i}]", f"{name}[{i}]", item) for i, item in enumerate(value))
+            if isinstance(value, bool) or not (isinstance(value, Parameter | numbers.Real) or eqx.is_array(value)):
+                return value
+            parameter = value if isinstance(value, Parameter) else Parameter(value)
+            parameter.check(name)
+            entries.append((path, name, parameter))
+            return as_float(parameter.value)
+
+        for field in dataclasses.fields(self):
+            if not field.metadata.get("static") and field.type not in (int, "int"):
+                object.__setattr__(self, field.name, convert(f".{field.name}", field.name, getattr(self, field.name)))
+        object.__setattr__(self, "_settings", _Settings(entries))
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A module without its numbers. Equal skeletons share compiled code."""
+
+    structure: Any
+    fixtures: tuple[Any, ...]  # the leaves that are not arrays, with None for those that are
+    places: tuple[int, ...]  # where among the leaves each array goes
+
+    def build(self, values: Sequence[Any]) -> Any:
+        given = dict(zip(self.places, values, strict=True))
+        return self.structure.unflatten([given.get(i, fixture) for i, fixture in enumerate(self.fixtures)])
+
+
+class Parts(NamedTuple):
+    """A module taken apart, with its parameters in the order in which they were given."""
+
+    skeleton: Skeleton
+    names: list[str]
+    values: list[Any]
+    settings: list[Parameter]
+
+
+def take_apart(module: Any) -> Parts:
+    """Split a module into its skeleton and its parameters. Arrays of other modules, such as weights, count too."""
+    leaves, structure = jax.tree.flatten_with_path(module, is_leaf=lambda node: isinstance(node, _Settings))
+    places = {keystr(path): i for i, (path, _) in enumerate(leaves)}
+    found: dict[int, tuple[str, str, Parameter]] = {}  # place -> name, full name, settings
+    for path, leaf in leaves:
+        if isinstance(leaf, _Settings):
+            owner = keystr(path[:-1])
+            found |= {places[owner + at]: (name, f"{owner}.{name}"[1:], p) for at, name, p in leaf.entries}
+    for i, (path, leaf) in enumerate(leaves):
+        if i not in found and eqx.is_array(leaf):
+            name = keystr(path).lstrip(".")
+            found[i] = name, name, Parameter(leaf, fixed=not eqx.is_inexact_array(leaf))
+    uses = collections.Counter(name for name, _, _ in found.values())
+    fixtures = tuple(
+        None if i in found else _Settings() if isinstance(leaf, _Settings) else leaf
+        for i, (_, leaf) in enumerate(leaves)
+    )
+    return Parts(
+        Skeleton(structure, fixtures, tuple(found)),
+        [name if uses[name] == 1 else full_name for name, full_name, _ in found.values()],
+        [leaves[i][1] if _is_integer_array(leaves[i][1]) else as_float(leaves[i][1]) for i in found],
+        [parameter for _, _, parameter in found.values()],
+    )
+
+
+def _is_integer_array(leaf: Any) -> bool:
+    return eqx.is_array(leaf) and not eqx.is_inexact_array(leaf)
+
+
+def with_values(module: Any, by_subject: dict[int, Any], common: dict[int, Any]) -> Any:
+    """A copy of `module` with new values at these positions of `take_apart`: one for each subject, or one for all."""
+    places = take_apart(module).skeleton.places
+    leaves, structure = jax.tree.flatten_with_path(module, is_leaf=lambda node: isinstance(node, _Settings))
+    changed = {keystr(leaves[places[i]][0]): value for i, value in (by_subject | common).items()}
+    spread = {keystr(leaves[places[i]][0]) for i in by_subject}
+    declared = {
+        keystr(path[:-1]) + at for path, leaf in leaves if isinstance(leaf, _Settings) for at, _, _ in leaf.entries
+    }
+    if foreign := spread - declared:
+        raise ModelError(f"{min(foreign)[1:]} belongs to a module that cannot hold a value per subject; fit it pooled")
+
+    def update(path: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, _Settings):
+            return changed.get(keystr(path), leaf)
+        owner = keystr(path[:-1])
+        return _Settings([(at, name, _per_subject(p) if owner + at in spread else p) for at, name, p in leaf.entries])
+
+    return structure.unflatten([update(path, leaf) for path, leaf in leaves])
+
+
+def _per_subject(parameter: Parameter) -> Parameter:
+    value = parameter.value if parameter.per_subject else as_float(parameter.value)[None]
+    lower = -np.inf if parameter.lower is None and not parameter.kept_positive else parameter.lower
+    return dataclasses.replace(parameter, value=value, lower=lower, per_subject=True, shared=False)

@@ -1,0 +1,1 @@
+"""Optimisers and standard errors. They know objectives, not drugs."""

@@ -1,0 +1,1 @@
+"""The event loop for one subject, and the ways to advance between its events."""

@@ -1,0 +1,126 @@
+"""The fused ways: a Runge-Kutta or a Rosenbrock step on a list of scalars, in one lean loop."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import diffrax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..arrays import select, total
+from ..status import Status, first_of
+from ..tracing import Field, partials
+from . import sparse
+from .way import Control, Way
+
+Vector = list[Array]
+
+
+def _weighted(weights: Sequence[Any], stages: Sequence[Vector]) -> Vector:
+    """Σ weight × stage. Written with `lax`, which traces several times faster than operators."""
+    terms = [[lax.mul(np.float64(w), k) for k in stage] for w, stage in zip(weights, stages) if w]
+    result = terms[0]
+    for term in terms[1:]:
+        result = list(map(lax.add, result, term))
+    return result
+
+
+def _moved(y: Vector, dt: Array, slope: Vector) -> Vector:
+    return [lax.add(start, lax.mul(dt, rate)) for start, rate in zip(y, slope)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused(Way):
+    """Tsitouras's explicit method of order 5(4)."""
+
+    name: ClassVar[str] = "fused"
+    order: ClassVar[int] = 5
+
+    def attempt(self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array) -> tuple[Vector, Vector, Vector]:
+        """One step: the new state, the slope there, and the estimated error divided by `dt`."""
+        tableau, stages = diffrax.Tsit5.tableau, [slope]
+        for row, fraction in zip(tableau.a_lower, tableau.c):
+            new = _moved(y, dt, _weighted(row, stages))
+            stages.append(field(t + fraction * dt, new))
+        return new, stages[-1], _weighted(tableau.b_error, stages)
+
+    def integrate(
+        self, field: Field, t0: Array, t1: Array, y: Vector, control: Control, owners: tuple[int, ...]
+    ) -> tuple[Vector, Control]:
+        def step(carry: Any) -> Any:
+            t, y, slope, (_, steps_left, h, atol) = carry
+            dt = jnp.minimum(h, t1 - t)
+            new, new_slope, error = self.attempt(field, t, y, slope, dt)
+            # A sensitivity is held to the tolerance of its state, or to its own if that is looser.
+            size = [lax.max(lax.abs(b), lax.abs(new[i])) for b, i in zip(new, owners)]
+            size = [lax.max(s, lax.abs(y[i])) for s, i in zip(size, owners)]
+            squared = dt**2 / len(y) * total((e / (atol + self.rtol * s)) ** 2 for e, s in zip(error, size))
+            accepted, arrives = squared <= 1, h >= t1 - t
+            growth = 0.9 * jnp.exp(jnp.log(squared + 1e-300) * (-0.5 / self.order))
+            proposed = dt * jnp.where(growth > 0.2, jnp.minimum(growth, 10), 0.2)  # NaN shrinks the step too
+            done = accepted & arrives
+            t = jnp.where(done, t1, jnp.where(accepted, t + dt, t))
+            status = first_of(
+                (~done & ~(proposed > 1e-15 * jnp.maximum(abs(t), 1e-15 * abs(t1))), Status.BLEW_UP),
+                (~done & (steps_left <= 1), Status.TOO_MANY_STEPS),
+            )
+            h = jnp.where(done, jnp.maximum(h, proposed), proposed)
+            y, slope = select(accepted, (new, new_slope), (y, slope))
+            return t, y, slope, Control(status, steps_left - 1, h, atol)
+
+        def going(carry: Any) -> Array:
+            return (carry[0] < t1) & (carry[3].status == Status.OK)
+
+        _, y, _, control = lax.while_loop(going, step, (t0, y, field(t0, y), control))
+        return y, control
+
+
+@dataclasses.dataclass(frozen=True)
+class Stiff(Fused):
+    """RODAS, Hairer and Wanner's L-stable Rosenbrock method of order 4(3). With J = ∂f/∂y, each stage solves
+
+    (I/(γ dt) − J) u_i = f(t + α_i dt, y + Σ a_ij u_j) + Σ c_ij u_j / dt + d_i dt ∂f/∂t
+    """
+
+    name: ClassVar[str] = "stiff"
+    order: ClassVar[int] = 4
+
+    def attempt(self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array) -> tuple[Vector, Vector, Vector]:
+        _, rows = partials(lambda z: field(z[-1], z[:-1]), [*y, t])
+        by_time = [row.get(len(y)) for row in rows]
+        by_state = [{j: entry for j, entry in row.items() if j < len(y)} for row in rows]
+        per_time = 1 / dt
+        factors = sparse.factorise(sparse.shifted_negative(by_state, per_time / _GAMMA))
+        stages: list[Vector] = []
+        point, right = y, slope
+        for a, c, alpha, d in zip(_A, _C, _ALPHA, _D):
+            if stages:
+                point = list(map(lax.add, y, _weighted(a, stages)))
+                right = _moved(field(t + alpha * dt, point), per_time, _weighted(c, stages))
+            right = [r if ft is None or not d else r + d * dt * ft for r, ft in zip(right, by_time)]
+            stages.append(sparse.substitute(factors, right))
+        new = list(map(lax.add, point, stages[-1]))
+        return new, field(t + dt, new), [u * per_time for u in stages[-1]]
+
+
+_GAMMA = 0.25
+_ALPHA = (0.0, 0.386, 0.21, 0.63, 1.0, 1.0)
+_D = (0.25, -0.1043, 0.1035, -0.0362, 0.0, 0.0)
+_A = (
+    (),
+    (1.544,),
+    (0.9466785280815826, 0.2557011698983284),
+    (3.314825187068521, 2.896124015972201, 0.9986419139977817),
+    (1.221224509226641, 6.019134481288629, 12.53708332932087, -0.6878860361058950),
+    (1.221224509226641, 6.019134481288629, 12.53708332932087, -0.6878860361058950, 1.0),
+)
+_C = (
+    (),
+    (-5.6688,),
+    (-2.430093356833875, -0.2063599157091915),
+    (-0.1073529058151375, -9.594562251023355, -20.47028614809616),
+    (7.496443313967647, -10.24680431464352, -33.99990352819905, 11.70890893206160),
+    (8.083246795921522, -7.981132988064893, -31.52159432874371, 16.31930543123136, -6.058818238834054),
+)
