@@ -1,6 +1,7 @@
 """The command line. JAX is imported only once there is work to do."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "example":
             print(copy_example(arguments.name) if arguments.name else list_examples())
             return 0
+        gc.set_threshold(100_000)  # importing and tracing make many objects that all stay in use
         from .commands import run
 
         out = arguments.out or Path("results") / f"{arguments.config.stem}-{arguments.command}"

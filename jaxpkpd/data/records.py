@@ -184,13 +184,13 @@ def doses_from_settings(table: Table, dose: Dose, number: int, period: np.ndarra
         raise DataError(f"{table.source}: no row meets dose {number}'s condition {dose.where!r}")
     given = dose.columns()
     frame = pd.DataFrame({k: table.numbers(v)[chosen] if isinstance(v, str) else v for k, v in given.items()}, chosen)
-    by_dose = frame.groupby([period[chosen], frame["TIME"]], sort=False)
+    by_dose = frame.groupby([period[chosen], frame["TIME"].to_numpy()], sort=False)
     for name, column in given.items():
         if isinstance(column, str):
             differs = (by_dose[name].transform("first") != frame[name]) & frame[name].notna() & frame["TIME"].notna()
             cause = "{} differs from an earlier row for the same dose; if these are separate periods, set restart"
             table.refuse(np.isin(np.arange(len(table)), chosen[differs]), column, cause)
-    rows = frame.assign(position=chosen).groupby([period[chosen], frame["TIME"]], sort=False).first()
+    rows = frame.assign(position=chosen).groupby([period[chosen], frame["TIME"].to_numpy()], sort=False).first()
     undosed = ~np.isin(period, period[rows["position"][rows["AMT"].notna()]])
     for name in ("AMT", "TIME"):
         if isinstance(given[name], str):

@@ -104,7 +104,7 @@ class Finder:
 
         def try_next(carry: tuple[Any, Optimum]) -> tuple[Any, Optimum]:
             k, best = carry
-            start = xp.clip(space.start + spread * xp.asarray(offsets)[k], space.lower, space.upper)
+            start = xp.clip(space.start + spread * xp.asarray(offsets)[k][None], space.lower, space.upper)
             new = self._from_one_start(_starting_at(problem, start))
             better = (k == 0) | (self._score(new, space) < self._score(best, space) - 1e-6)
             return k + 1, _choose(better, new, best)

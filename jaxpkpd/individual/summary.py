@@ -108,17 +108,17 @@ def summarise(
     if (observed or information is None) and 0 < point.shape[1] <= _MOST_FOR_ERRORS:
         information = driver.map(Information(likelihood, observed), point, problem)
     if joint:  # give each subject what the others know about the shared parameters
-        gradient = namespace(gradient).where(space.shared, gradient.sum(axis=0), gradient)
+        gradient = namespace(gradient).where(space.shared, gradient.sum(axis=0)[None], gradient)
         if information is not None:
             own = driver.map(shared_part, point, information, space)
-            information = information + (own.sum(axis=0) - own)
+            information = information + (own.sum(axis=0)[None] - own)
     return driver.map(_Summarise(likelihood), point, gradient, information, problem)
 
 
 def degrees_of_freedom(summary: Summary, counts: Any, shared: Any, is_sd: np.ndarray) -> tuple[Any, Any]:
     """n and n − p for each subject, then for the study. p counts the model's parameters by their leverage."""
     xp = namespace(summary, counts)
-    leverage = xp.where(~is_sd & (counts > 0)[:, None], xp.nan_to_num(summary.leverage), 0.0)
+    leverage = xp.where(~is_sd[None] & (counts > 0)[:, None], xp.nan_to_num(summary.leverage), 0.0)
     common = xp.where(shared, leverage, 0.0).sum(axis=1).max()
     left = counts - xp.where(shared, 0.0, leverage).sum(axis=1) - common * counts / counts.sum()
     return xp.append(counts, counts.sum()), xp.append(left, left.sum())

@@ -16,7 +16,7 @@ from .way import Motion, Way
 Curve = Callable[[Array, list[Array]], Array]  # (t, y) -> the output
 
 _PROBES = (np.arange(1, 17) / 16) ** 3  # fractions of a leg, densest just after its dose
-_NEWTON_STEPS = 7
+_MOST_REFINEMENTS = 50
 
 
 class Exposure(NamedTuple):
@@ -84,19 +84,24 @@ def highest_point(curve: Curve, field: Field, way: Way, start: Motion, stop: Arr
         probe, (start, first), np.stack([_PROBES, [*_PROBES[1:], 1]], axis=1)
     )
 
-    def refine(carry: Any, _: None) -> Any:
-        low, high, t, _ = carry
+    slack = 1e-10 * (after - before.t)
+
+    def refine(carry: Any) -> Any:
+        count, low, high, t, _, _ = carry
         y = advance(before, t).y
         rising, curvature = slope(t, y), bend(t, y)
         low, high = jnp.where(rising >= 0, t, low), jnp.where(rising < 0, t, high)
         newton = t - rising / jnp.where(curvature < 0, curvature, -1.0)
-        slack = 1e-9 * (after - before.t)
         inside = (
             (curvature < 0)
             & (newton >= jnp.maximum(low - slack, before.t))
             & (newton <= jnp.minimum(high + slack, after))
         )
-        return (low, high, jnp.where(inside, newton, (low + high) / 2), (curve(t, y), t)), None
+        better = jnp.where(inside, newton, (low + high) / 2)
+        return count + 1, low, high, better, curve(t, y), abs(better - t) > slack
 
-    refined = lax.scan(refine, (before.t, after, time, (value, time)), length=_NEWTON_STEPS)[0][3]
-    return select(refined[0] >= value - 10 * way.precision * abs(value), refined, (value, time))
+    def going(carry: Any) -> Array:
+        return carry[5] & (carry[0] < _MOST_REFINEMENTS)
+
+    *_, t, top, _ = lax.while_loop(going, refine, (np.int32(0), before.t, after, time, value, np.True_))
+    return select(top >= value - 10 * way.precision * abs(value), (top, t), (value, time))

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from ..arrays import select, total
 from ..status import Status, first_of
-from ..tracing import Field, partials
+from ..tracing import Field, computed_once, partials
 from . import sparse
 from .way import Control, Way
 
@@ -43,7 +43,7 @@ class Fused(Way):
         tableau, stages = diffrax.Tsit5.tableau, [slope]
         for row, fraction in zip(tableau.a_lower, tableau.c):
             new = _moved(y, dt, _weighted(row, stages))
-            stages.append(field(t + fraction * dt, new))
+            stages.append(computed_once(field(t + fraction * dt, new)))
         return new, stages[-1], _weighted(tableau.b_error, stages)
 
     def integrate(
@@ -58,7 +58,8 @@ class Fused(Way):
             size = [lax.max(s, lax.abs(y[i])) for s, i in zip(size, owners)]
             squared = dt**2 / len(y) * total((e / (atol + self.rtol * s)) ** 2 for e, s in zip(error, size))
             accepted, arrives = squared <= 1, h >= t1 - t
-            growth = 0.9 * jnp.exp(jnp.log(squared + 1e-300) * (-0.5 / self.order))
+            # In float32, since only there does XLA vectorise the logarithm.
+            growth = 0.9 * jnp.exp(jnp.log(squared.astype(np.float32) + 1e-30) * (-0.5 / self.order)).astype(np.float64)
             proposed = dt * jnp.where(growth > 0.2, jnp.minimum(growth, 10), 0.2)  # NaN shrinks the step too
             done = accepted & arrives
             t = jnp.where(done, t1, jnp.where(accepted, t + dt, t))
@@ -92,7 +93,7 @@ class Stiff(Fused):
         by_time = [row.get(len(y)) for row in rows]
         by_state = [{j: entry for j, entry in row.items() if j < len(y)} for row in rows]
         per_time = 1 / dt
-        factors = sparse.factorise(sparse.shifted_negative(by_state, per_time / _GAMMA))
+        factors = computed_once(sparse.factorise(sparse.shifted_negative(by_state, per_time / _GAMMA)))
         stages: list[Vector] = []
         point, right = y, slope
         for a, c, alpha, d in zip(_A, _C, _ALPHA, _D):
@@ -100,7 +101,7 @@ class Stiff(Fused):
                 point = list(map(lax.add, y, _weighted(a, stages)))
                 right = _moved(field(t + alpha * dt, point), per_time, _weighted(c, stages))
             right = [r if ft is None or not d else r + d * dt * ft for r, ft in zip(right, by_time)]
-            stages.append(sparse.substitute(factors, right))
+            stages.append(computed_once(sparse.substitute(factors, right)))
         new = list(map(lax.add, point, stages[-1]))
         return new, field(t + dt, new), [u * per_time for u in stages[-1]]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import diffrax
 import equinox.internal as eqxi
@@ -21,9 +21,12 @@ _MOST_UNROLLED = 4096  # loop iterations, for the one adjoint that needs a bound
 
 @dataclasses.dataclass(frozen=True)
 class Diffrax(Way):
-    name: ClassVar[str] = "diffrax"
     method: diffrax.AbstractSolver
     adjoint: diffrax.AbstractAdjoint | None
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "diffrax implicit" if isinstance(self.method, diffrax.AbstractImplicitSolver) else "diffrax"
 
     @property
     def has_adjoint(self) -> bool:

@@ -26,7 +26,7 @@ class Solver:
 
     way: str = "auto"
     _: dataclasses.KW_ONLY
-    rtol: float = 1e-6
+    rtol: float = 1e-7
     atol: float = 1e-8
     max_steps: int = 100_000
     method: diffrax.AbstractSolver | None = None

@@ -3,7 +3,7 @@
 from .flow import Field, Stepper, flow, move_end
 from .graph import Graph, hoisted, trace
 from .jacobian import jacobian
-from .kernel import any_lane, is_elementwise, one_kernel
+from .kernel import any_lane, computed_once, is_elementwise, one_kernel
 from .structure import dependence, has_offset, is_affine
 from .switches import switch_times
 from .tangents import Tangent, combine, frozen_partials, partials
@@ -15,6 +15,7 @@ __all__ = [
     "Tangent",
     "any_lane",
     "combine",
+    "computed_once",
     "dependence",
     "flow",
     "frozen_partials",

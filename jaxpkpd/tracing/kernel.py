@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import batching, mlir
 
+from ..arrays import Tree
 from .graph import Graph
 from .structure import FLAT
 from .tangents import ELEMENTWISE, REARRANGING
@@ -56,6 +58,19 @@ def _fits(jaxpr: Any) -> bool:
         elif eqn.primitive.name not in _ALLOWED:
             return False
     return all(_fits(inner) for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params))
+
+
+def computed_once(values: Tree) -> Tree:
+    """`values`, which XLA will store rather than compute again inside each of their users.
+
+    Its CPU back end copies cheap arithmetic into every user, six times over in a Runge-Kutta step, but it never
+    copies a division. So this divides by a 1 that XLA does not recognise and LLVM does, which costs nothing.
+    """
+    if jax.default_backend() != "cpu":
+        return values
+    two, values = jax.lax.optimization_barrier((np.float64(2), values))
+    one = jax.lax.mul(two, np.float64(0.5))
+    return jax.tree.map(lambda value: jax.lax.div(value, one), values)
 
 
 def is_elementwise(graph: Graph) -> bool:

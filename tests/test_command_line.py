@@ -1,0 +1,145 @@
+"""The commands, configs and result files."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxpkpd.cli import commands, main
+
+CONFIG = """
+data = "study.csv"
+[model]
+equations = "d/dt(central) = -CL * cp; cp = central / V; CL = CLkg * WT"
+[parameters]
+CLkg = 0.02
+V = { value = 8.0, shared = true }
+[observations]
+cp = { additive = { value = 0.2, fixed = true } }
+"""
+DATA = "ID,TIME,AMT,DV,WT\n007,0,100,.,50\n007,1,0,9.1,50\n007,8,0,4.4,50\n=1+1,0,100,.,80\n=1+1,2,0,7.2,80\n=1+1,6,0,3.9,80\n"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(commands, "use_compile_cache", lambda: None)
+    Path("study.toml").write_text(CONFIG)
+    Path("study.csv").write_text(DATA)
+
+
+def read(path):
+    return pd.read_csv(path, dtype={"id": str}, keep_default_na=False)
+
+
+def test_the_warfarin_example_runs_in_a_fresh_process_and_fills_a_private_cache(tmp_path):
+    assert main(["example", "warfarin"]) == 0
+    environment = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
+    environment |= {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run([sys.executable, "-m", "jaxpkpd", "fit", "warfarin.toml"], check=True, env=environment)
+    estimates = read("results/warfarin-fit/estimates.csv")
+    assert len(estimates) == 32 * 8 and set(estimates["status"]) == {"ok"}
+    assert estimates.groupby("parameter")["estimate"].median()["CL"] == pytest.approx(0.135, rel=0.15)
+    assert json.loads(Path("results/warfarin-fit/summary.json").read_text())["way"] == "fused"
+    assert any((tmp_path / "jaxpkpd").iterdir()) and (tmp_path / "jaxpkpd").stat().st_mode & 0o077 == 0
+
+
+def test_help_does_not_import_jax():
+    code = "import sys, jaxpkpd.cli; jaxpkpd.cli.main(['example']); assert 'jax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])
+
+
+def test_fit_writes_the_result_files():
+    assert main(["fit", "study.toml", "--out", "out"]) == 0
+    estimates, predictions = read("out/estimates.csv"), read("out/predictions.csv")
+    summary = json.loads(Path("out/summary.json").read_text())
+    assert list(estimates) == ["id", "parameter", "estimate", "se", "lower", "upper", "status"]
+    assert list(zip(estimates["id"], estimates["parameter"])) == [
+        ("", "V"),
+        ("007", "CLkg"),
+        ("007", "CL"),
+        ("'=1+1", "CLkg"),
+        ("'=1+1", "CL"),
+    ]
+    np.testing.assert_allclose(estimates.iloc[2, 2:4].astype(float), 50 * estimates.iloc[1, 2:4].astype(float))
+    assert list(predictions)[:6] == ["id", "time", "output", "observed", "predicted", "residual"]
+    assert summary["ofv"] == pytest.approx(np.sum((predictions["residual"] / 0.2) ** 2 + np.log(0.04)))
+    assert summary["log_likelihood"] == pytest.approx(-summary["ofv"] / 2 - 2 * np.log(2 * np.pi))
+    assert summary["format"] == 1 and summary["data"]["sha256"] == hashlib.sha256(DATA.encode()).hexdigest()
+
+
+def test_simulate_writes_every_state_and_definition():
+    assert main(["simulate", "study.toml", "--out", "out"]) == 0
+    predictions = read("out/predictions.csv")
+    assert list(predictions) == ["id", "time", "central", "cp", "CL"]
+    np.testing.assert_allclose(predictions["cp"], 12.5 * np.exp(-predictions["CL"] / 8 * predictions["time"]))
+
+
+def test_a_study_can_be_described_in_the_config():
+    assert main(["example", "regimens"]) == 0 and main(["simulate", "regimens.toml", "--out", "out"]) == 0
+    exposure, parameters = read("out/exposure.csv"), read("out/parameters.csv")
+    np.testing.assert_allclose(exposure["AUC(cp)"], 200 / parameters["CL"], rtol=1e-6)
+    assert "observed(cp)" in read("out/predictions.csv")
+
+
+def test_a_rerun_replaces_its_own_files_and_no_others(capsys):
+    assert main(["fit", "study.toml", "--out", "out"]) == 0
+    Path("out/notes.txt").write_text("mine")
+    assert main(["simulate", "study.toml", "--out", "out"]) == 0
+    assert sorted(os.listdir("out")) == ["notes.txt", "predictions.csv", "summary.json"]
+    Path("out/predictions.csv").write_text("edited")
+    assert main(["simulate", "study.toml", "--out", "out"]) == 2
+    assert Path("out/predictions.csv").read_text() == "edited" and "has been edited" in capsys.readouterr().err
+
+
+def test_a_failed_write_leaves_the_earlier_result_whole(monkeypatch):
+    assert main(["fit", "study.toml", "--out", "out"]) == 0
+    before = {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+    def full_disk(*args, **kwargs):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", full_disk)
+    assert main(["simulate", "study.toml", "--out", "out"]) == main(["simulate", "study.toml", "--out", "new"]) == 1
+    assert {path.name: path.read_bytes() for path in Path("out").iterdir()} == before
+    assert sorted(os.listdir()) == ["out", "study.csv", "study.toml"]
+
+
+def test_nothing_computed_is_status_one_and_no_folder(capsys):
+    Path("study.toml").write_text(CONFIG.replace("CLkg * WT", "CLkg * log(-WT)"))
+    assert main(["simulate", "study.toml", "--out", "out"]) == 1
+    assert not Path("out").exists() and "007" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[parameters]", "[paramters]", 'did you mean "parameters"'),
+        ("shared = true", "shraed = true", 'in parameters.V; did you mean "shared"'),
+        ("0.02", '"0.02"', "parameters.CLkg must be a number or a table"),
+        ("0.02", "nan", "CLkg needs a finite value"),
+        ("0.02", "{ value = 1, prior = { normal = [1] } }", "two numbers"),
+        ("0.02", "= 2", "line 6"),
+        ("central / V", "central / / V", "[model]: equations, line 1"),
+        ("value = 0.2,", "value = -0.2,", "[observations]: cp: additive is an SD"),
+        ("cp = { add", "cq = { add", '"cq" is observed'),
+        ("study.csv", "absent.csv", "absent.csv: No such file"),
+        ("[observations]", '[fit]\nmethod = "fast"\n[observations]', 'no method "fast"'),
+    ],
+)
+def test_bad_input_is_status_two_with_its_place(old, new, message, capsys):
+    Path("study.toml").write_text(CONFIG.replace(old, new))
+    assert main(["fit", "study.toml", "--out", "out"]) == 2
+    assert message in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_an_example_does_not_replace_a_users_file():
+    Path("warfarin.csv").write_text("mine")
+    assert main(["example", "warfarin"]) == 2
+    assert Path("warfarin.csv").read_text() == "mine" and not Path("warfarin.toml").exists()
