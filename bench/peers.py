@@ -1,0 +1,106 @@
+"""The peers. Each gives a `Timing`, or nothing if it is not installed."""
+
+import importlib.util
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import optimize
+from workloads import W1_TIMES, W1_TYPICAL
+
+
+class Timing(NamedTuple):
+    seconds: float  # the best warm run
+    values: np.ndarray
+    compile_seconds: float | None = None
+
+
+def timed(function, repeats=5):
+    seconds = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        values = jax.block_until_ready(function())
+        seconds.append(time.perf_counter() - start)
+    return Timing(min(seconds[1:]), values, seconds[0] - min(seconds[1:]))
+
+
+def load_sketch(path):
+    """The one-model sketch that shows what plain JAX can reach. It is kept outside this project."""
+    if not path.is_file():
+        return None
+    spec = importlib.util.spec_from_file_location("sketch", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def in_r(job, table, *arguments, files=()):
+    if not shutil.which("Rscript"):
+        return {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, text in {"table.csv": table.to_csv(index=False), **dict(files)}.items():
+            (folder / file).write_text(text)
+        script = Path(__file__).with_suffix(".R")
+        finished = subprocess.run(["Rscript", script, job, folder, *arguments], capture_output=True, text=True)
+        if finished.returncode:
+            print(f"  R stopped: {finished.stderr.strip()[-600:]}")
+        results = {path.stem.removeprefix("out-"): np.fromfile(path) for path in sorted(folder.glob("out-*.bin"))}
+    return {name: Timing(numbers[0], numbers[1:]) for name, numbers in results.items()}
+
+
+def rxode2(workload):
+    files = {"model.txt": workload.equations, "parameters.csv": workload.parameters.to_csv(index=False)}
+    kind = "linear" if workload.is_linear else "stiff" if workload.is_stiff else "other"
+    return in_r("simulate", workload.table(), workload.output, kind, files=files)
+
+
+def turnover(y, p):
+    ka, CL, V, R0, kout, IC50 = (p[i] for i in range(6))
+    cp = y[1] / V
+    return [-ka * y[0], ka * y[0] - CL * cp, kout * (R0 * (1 - cp / (IC50 + cp)) - y[2])]
+
+
+def plain_diffrax(parameters):
+    def solve(p):
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, y, p: jnp.stack(turnover(y, p))),
+            diffrax.Tsit5(),
+            0.0,
+            W1_TIMES[-1],
+            0.1,
+            jnp.array([100.0, 0.0, p[3]]),
+            p,
+            saveat=diffrax.SaveAt(ts=W1_TIMES),
+            stepsize_controller=diffrax.PIDController(1e-6, 1e-8),
+        ).ys[:, 2]
+
+    in_chunks = jax.jit(lambda rows: jax.lax.map(solve, rows, batch_size=256))  # faster than one wide vmap
+    return timed(lambda: in_chunks(parameters), repeats=2)
+
+
+def casadi_fits(values):
+    """CVODES with forward sensitivities, under SciPy's Levenberg-Marquardt. Gives the log parameters."""
+    if not importlib.util.find_spec("casadi"):
+        return {}
+    import casadi
+
+    y, p, u = casadi.SX.sym("y", 3), casadi.SX.sym("p", 6), casadi.MX.sym("u", 6)
+    system = {"x": y, "p": p, "ode": casadi.vertcat(*turnover(y, p))}
+    solve = casadi.integrator("solve", "cvodes", system, 0, W1_TIMES, {"reltol": 1e-6, "abstol": 1e-8})
+    path = solve(x0=casadi.vertcat(100, 0, casadi.exp(u[3])), p=casadi.exp(u))["xf"]
+    scaled = casadi.vertcat((casadi.log(path[1, :].T) - u[2]) / 0.1, path[2, :].T / 3, u)
+    predict, slopes = (casadi.Function("f", [u], [it]) for it in (scaled, casadi.jacobian(scaled, u)))
+    typical = np.log(list(W1_TYPICAL.values()))
+
+    def fit(subject):
+        target = np.r_[np.log(subject[:, 0]) / 0.1, subject[:, 1] / 3, typical]
+        return optimize.leastsq(lambda u: predict(u).full()[:, 0] - target, typical, Dfun=lambda u: slopes(u).full(), ftol=1e-7)[0]
+
+    return {"CasADi under SciPy": timed(lambda: np.array([fit(subject) for subject in values[:128]]), repeats=1)._replace(compile_seconds=None)}
