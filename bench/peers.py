@@ -22,11 +22,11 @@ class Timing(NamedTuple):
     compile_seconds: float | None = None
 
 
-def timed(function, repeats=5):
+def timed(function, *args, repeats=5, **kwargs):
     seconds = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
-        values = jax.block_until_ready(function())
+        values = jax.block_until_ready(function(*args, **kwargs))
         seconds.append(time.perf_counter() - start)
     return Timing(min(seconds[1:]), values, seconds[0] - min(seconds[1:]))
 
@@ -82,7 +82,7 @@ def plain_diffrax(parameters):
         ).ys[:, 2]
 
     in_chunks = jax.jit(lambda rows: jax.lax.map(solve, rows, batch_size=256))  # faster than one wide vmap
-    return timed(lambda: in_chunks(parameters), repeats=2)
+    return timed(in_chunks, parameters, repeats=2)
 
 
 def casadi_fits(values):
@@ -101,6 +101,12 @@ def casadi_fits(values):
 
     def fit(subject):
         target = np.r_[np.log(subject[:, 0]) / 0.1, subject[:, 1] / 3, typical]
-        return optimize.leastsq(lambda u: predict(u).full()[:, 0] - target, typical, Dfun=lambda u: slopes(u).full(), ftol=1e-7)[0]
+        return optimize.leastsq(
+            lambda u: predict(u).full()[:, 0] - target, typical, Dfun=lambda u: slopes(u).full(), ftol=1e-7
+        )[0]
 
-    return {"CasADi under SciPy": timed(lambda: np.array([fit(subject) for subject in values[:128]]), repeats=1)._replace(compile_seconds=None)}
+    return {
+        "CasADi under SciPy": timed(lambda: np.array([fit(subject) for subject in values[:128]]), repeats=1)._replace(
+            compile_seconds=None
+        )
+    }

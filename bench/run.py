@@ -6,6 +6,8 @@ Each job runs in a process of its own, on one core unless it says otherwise. The
 """
 
 import argparse
+import contextlib
+import functools
 import os
 import resource
 import subprocess
@@ -22,7 +24,10 @@ def show(name, rate, ours, timing, difference, limit):
     """One line of a table. Returns whether the result is close enough to the reference."""
     compiled = "" if timing.compile_seconds is None else f"  first call +{timing.compile_seconds:.1f} s"
     verdict = "" if difference <= limit else "  DISAGREES"
-    print(f"  {name:34}{rate:12,.0f}/s  jaxpkpd is {ours / rate:6.2f}×  error {difference:7.1e}{compiled}{verdict}", flush=True)
+    print(
+        f"  {name:34}{rate:12,.0f}/s  jaxpkpd is {ours / rate:6.2f}×  error {difference:7.1e}{compiled}{verdict}",
+        flush=True,
+    )
     return difference <= limit
 
 
@@ -36,15 +41,17 @@ def simulation(name, options):
 
     workload = simulations()[name]
     model, data = workload.model(), pk.read_data(workload.table())
-    ours = peers.timed(lambda: pk.simulate(model, data))
+    ours = peers.timed(pk.simulate, model, data)
     tight = pk.simulate(model, data, solver=pk.Solver(rtol=1e-11, atol=1e-13))
     exact = tight[workload.output][tight.mask]
-    timings = {f"jaxpkpd ({ours.values.way.split(' for')[0]})": ours._replace(values=ours.values[workload.output][tight.mask])}
+    timings = {
+        f"jaxpkpd ({ours.values.way.split(' for')[0]})": ours._replace(values=ours.values[workload.output][tight.mask])
+    }
     if name == "W1":
-        timings["jaxpkpd under jit"] = peers.timed(lambda run=jax.jit(lambda *a: pk.simulate(*a)["R"]): run(model, data))
+        timings["jaxpkpd under jit"] = peers.timed(jax.jit(lambda *args: pk.simulate(*args)["R"]), model, data)
         parameters = workload.parameters.to_numpy()
         if sketch := peers.load_sketch(options.sketch):
-            found = peers.timed(lambda run=sketch.in_chunks(sketch.simulate, 16), x=np.log(parameters.T): run(x))
+            found = peers.timed(sketch.in_chunks(sketch.simulate, 16), np.log(parameters.T))
             timings["the sketch"] = found._replace(values=found.values[:, 1].T)
         timings["vmap(diffeqsolve)"] = peers.plain_diffrax(parameters)
     timings |= peers.rxode2(workload)
@@ -56,8 +63,9 @@ def simulation(name, options):
     ]
     if name == "ragged":
         even = simulations()["even"]
-        level = peers.timed(lambda model=even.model(), data=pk.read_data(even.table()): pk.simulate(model, data))
-        print(f"  a record costs {ours.seconds / len(exact) / (level.seconds / level.values.mask.sum()):.2f} times what it does in an even study")
+        level = peers.timed(pk.simulate, even.model(), pk.read_data(even.table()))
+        ratio = ours.seconds / len(exact) / (level.seconds / level.values.mask.sum())
+        print(f"  a record costs {ratio:.2f} times what it does in an even study")
     return all(agreed)
 
 
@@ -70,14 +78,20 @@ def fits(options):
 
     model, observe, values = w2()
     table = w2_table(values)
-    ours = peers.timed(lambda data=pk.read_data(table): pk.fit(model, data, observe=observe, starts=1), repeats=3)
+    ours = peers.timed(pk.fit, model, pk.read_data(table), observe=observe, starts=1, repeats=3)
     typical = np.log(list(W1_TYPICAL.values()))
 
     def objective(logs):
         """The same yardstick for everyone's estimates."""
         at = pk.from_equations(TURNOVER, **{name: pk.per_subject(np.exp(it)) for name, it in zip(W1_TYPICAL, logs.T)})
-        found = pk.simulate(at, pk.read_data(table[(table["ID"] <= len(logs)) & (table["DVID"] == 1)]), solver=pk.Solver(rtol=1e-10))
-        z = np.log(found["cp"] / values[: len(logs), :, 0]) / 0.1, (found["R"] - values[: len(logs), :, 1]) / 3, logs - typical
+        found = pk.simulate(
+            at, pk.read_data(table[(table["ID"] <= len(logs)) & (table["DVID"] == 1)]), solver=pk.Solver(rtol=1e-10)
+        )
+        z = (
+            np.log(found["cp"] / values[: len(logs), :, 0]) / 0.1,
+            (found["R"] - values[: len(logs), :, 1]) / 3,
+            logs - typical,
+        )
         return sum(np.sum(it**2, axis=1) for it in z) / 2
 
     timings = {"jaxpkpd": ours._replace(values=np.log(ours.values.entries))}
@@ -85,11 +99,18 @@ def fits(options):
     timings = {name: it._replace(values=objective(it.values.reshape(-1, 6))) for name, it in timings.items()}
     if sketch := peers.load_sketch(options.sketch):
         observed = np.stack([np.log(values[..., 0].T), values[..., 1].T], axis=1)
-        timings["the sketch"] = peers.timed(lambda run=sketch.in_chunks(sketch.fit, 16): run(observed), repeats=3)
-    print(f"W2: MAP fits of 6 parameters; {len(values):,} subjects. The error is the mean distance from jaxpkpd's objective.")
+        timings["the sketch"] = peers.timed(sketch.in_chunks(sketch.fit, 16), observed, repeats=3)
+    print(f"W2: MAP fits of 6 parameters; {len(values):,} subjects. Mean distance from jaxpkpd's least objective.")
     best = timings["jaxpkpd"].values
     agreed = [
-        show(name, len(it.values) / it.seconds, len(values) / ours.seconds, it, np.mean(abs(it.values - best[: len(it.values)])), 0.05)
+        show(
+            name,
+            len(it.values) / it.seconds,
+            len(values) / ours.seconds,
+            it,
+            np.mean(abs(it.values - best[: len(it.values)])),
+            0.05,
+        )
         for name, it in timings.items()
     ]
     return all(agreed)
@@ -103,15 +124,16 @@ def cores(options):
 
     w1, (model, observe, values) = simulations()["W1"], w2()
     calls = {
-        "W1": lambda model=w1.model(), data=pk.read_data(w1.table()): pk.simulate(model, data),
-        "W2": lambda data=pk.read_data(w2_table(values)): pk.fit(model, data, observe=observe, starts=1),
+        "W1": functools.partial(pk.simulate, w1.model(), pk.read_data(w1.table())),
+        "W2": functools.partial(pk.fit, model, pk.read_data(w2_table(values)), observe=observe, starts=1),
     }
     allowed = sorted(os.sched_getaffinity(0))
     for name, call in calls.items():
         seconds = []
         for count in (2, 1):
             for thread in os.listdir("/proc/self/task"):
-                os.sched_setaffinity(int(thread), allowed[:count])
+                with contextlib.suppress(ProcessLookupError):  # a worker that has just ended
+                    os.sched_setaffinity(int(thread), allowed[:count])
             seconds.append(peers.timed(call, repeats=9 if name == "W1" else 3).seconds)
         print(f"cores: {name} on 2 cores is {seconds[1] / seconds[0]:.2f} times as fast as on 1")
     return True
@@ -124,9 +146,15 @@ def command(options):
         seconds = []
         for _ in range(4):
             start = time.perf_counter()
-            subprocess.run(line + ["--data", real] * real.exists(), check=True, capture_output=True, env=os.environ | {"XDG_CACHE_HOME": folder})
+            subprocess.run(
+                line + ["--data", real] * real.exists(),
+                check=True,
+                capture_output=True,
+                env=os.environ | {"XDG_CACHE_HOME": folder},
+            )
             seconds.append(time.perf_counter() - start)
-    print(f"command: the {'real' if real.exists() else 'simulated'} warfarin fit takes {seconds[0]:.1f} s with an empty cache, {min(seconds[1:]):.1f} s with a full one")
+    kind, cold, warm = "real" if real.exists() else "simulated", seconds[0], min(seconds[1:])
+    print(f"command: the {kind} warfarin fit takes {cold:.1f} s with an empty cache, {warm:.1f} s with a full one")
     return True
 
 
@@ -143,7 +171,10 @@ def reading(options):
     table["WT"] = rng.normal(70, 10, 37_039).round(1)[table["ID"]]
     with tempfile.TemporaryDirectory() as folder:
         table.to_csv(path := f"{folder}/study.csv", index=False, na_rep=".", float_format="%g")
-        ours, theirs = (peers.timed(call, 3).seconds for call in (lambda: pk.read_data(path), lambda: pd.read_csv(path, na_values=".")))
+        ours, theirs = (
+            peers.timed(call, repeats=3).seconds
+            for call in (lambda: pk.read_data(path), lambda: pd.read_csv(path, na_values="."))
+        )
     print(f"reading: {len(table):,} records take {ours:.2f} s, {ours / theirs:.2f} times pandas.read_csv")
     return True
 
@@ -154,11 +185,19 @@ def memory(options):
 
     import jaxpkpd as pk
 
-    typical = pk.from_equations(TURNOVER, **{name: pk.Parameter(value, omega=0.3) for name, value in W1_TYPICAL.items()})
+    typical = pk.from_equations(
+        TURNOVER, **{name: pk.Parameter(value, omega=0.3) for name, value in W1_TYPICAL.items()}
+    )
     start = time.perf_counter()
-    result = pk.simulate(pk.virtual_population(typical, 10**6, seed=0), pk.study(W1_TIMES, pk.Dose(100), subjects=10**6))
-    peak, output = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, sum(it.nbytes for it in result.values) / 1e9
-    print(f"memory: a million subjects take {time.perf_counter() - start:.1f} s and {peak:.2f} GB at the peak, of which {output:.2f} GB is output")
+    result = pk.simulate(
+        pk.virtual_population(typical, 10**6, seed=0), pk.study(W1_TIMES, pk.Dose(100), subjects=10**6)
+    )
+    peak, output = (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+        sum(it.nbytes for it in result.values) / 1e9,
+    )
+    seconds = time.perf_counter() - start
+    print(f"memory: a million subjects take {seconds:.1f} s and {peak:.2f} GB at the peak; {output:.2f} GB is output")
     return not np.any(result.status)
 
 
@@ -172,7 +211,10 @@ def main():
         parser.error(f"there is no job {unknown.pop()}")
     if not options.here:
         line = [sys.executable, __file__, "--here", "--sketch", options.sketch]
-        codes = [subprocess.run([*line, job], env=os.environ | {"JAX_ENABLE_X64": "1"}).returncode for job in options.jobs or JOBS]
+        codes = [
+            subprocess.run([*line, job], env=os.environ | {"JAX_ENABLE_X64": "1"}).returncode
+            for job in options.jobs or JOBS
+        ]
         return any(codes)
     (job,) = options.jobs
     if job not in ("cores", "command"):  # before JAX starts its threads

@@ -66,46 +66,105 @@ class Workload:
         self.parameters = pd.DataFrame({name: value * row for (name, value), row in zip(self.typical.items(), spread)})
 
     def model(self):
-        return pk.from_equations(self.equations, **{name: pk.per_subject(v.to_numpy()) for name, v in self.parameters.items()})
+        return pk.from_equations(
+            self.equations, **{name: pk.per_subject(v.to_numpy()) for name, v in self.parameters.items()}
+        )
 
     def table(self):
         lengths = np.full(self.subjects, len(self.times)) if self.lengths is None else self.lengths
         position = np.concatenate([np.arange(n + 1) for n in lengths])
         doses = {name: np.where(position == 0, value, 0) for name, value in {"EVID": 1, **self.dose}.items()}
-        return pd.DataFrame({"ID": np.repeat(np.arange(self.subjects) + 1, lengths + 1), "TIME": np.r_[0, self.times][position], **doses})
+        return pd.DataFrame(
+            {
+                "ID": np.repeat(np.arange(self.subjects) + 1, lengths + 1),
+                "TIME": np.r_[0, self.times][position],
+                **doses,
+            }
+        )
 
 
 def simulations():
     hourly, week = np.arange(1.0, 169), {"AMT": 100, "II": 12, "ADDL": 13}
-    tmdd = {"CL": 0.2, "V": 3.0, "Q": 0.5, "Vp": 3.0, "kon": 100.0, "koff": 10.0, "kint": 1.0, "kdeg": 2.0, "target0": 5.0}
+    tmdd = {
+        "CL": 0.2,
+        "V": 3.0,
+        "Q": 0.5,
+        "Vp": 3.0,
+        "kon": 100.0,
+        "koff": 10.0,
+        "kint": 1.0,
+        "kdeg": 2.0,
+        "target0": 5.0,
+    }
     friberg = {"CL": 20.0, "V": 100.0, "MTT": 120.0, "slope": 1.5, "gam": 0.17, "circ0": 5.0}
     lengths = np.round(np.exp(np.random.default_rng(1).uniform(0, np.log(1999), 2048))).astype(int)
     dense, endless = np.arange(1.0, 2000), {"AMT": 100, "II": 12, "ADDL": 166}
     return {
         "W1": Workload("oral PK and turnover, 13 samples", TURNOVER, W1_TYPICAL, "R", 16384, W1_TIMES, {"AMT": 100}),
-        "week": Workload("2 compartments, a week of doses, hourly", TWO_COMPARTMENTS, TWO_TYPICAL, "cp", 4096, hourly, week, True),
+        "week": Workload(
+            "2 compartments, a week of doses, hourly", TWO_COMPARTMENTS, TWO_TYPICAL, "cp", 4096, hourly, week, True
+        ),
         "steady": Workload(
-            "2 compartments at steady state, 8 samples", TWO_COMPARTMENTS, TWO_TYPICAL, "cp", 16384,
-            np.array([0.25, 0.5, 1, 2, 4, 6, 8, 11.5]), {"AMT": 100, "II": 12, "SS": 1}, True,
+            "2 compartments at steady state, 8 samples",
+            TWO_COMPARTMENTS,
+            TWO_TYPICAL,
+            "cp",
+            16384,
+            np.array([0.25, 0.5, 1, 2, 4, 6, 8, 11.5]),
+            {"AMT": 100, "II": 12, "SS": 1},
+            True,
         ),
         "tmdd": Workload(
-            "stiff target binding, 4 doses", TMDD, tmdd, "cp", 2048,
-            np.r_[0.1, 0.5, np.arange(1.5, 84, 3)], {"AMT": 1000, "II": 14, "ADDL": 3}, is_stiff=True,
+            "stiff target binding, 4 doses",
+            TMDD,
+            tmdd,
+            "cp",
+            2048,
+            np.r_[0.1, 0.5, np.arange(1.5, 84, 3)],
+            {"AMT": 1000, "II": 14, "ADDL": 3},
+            is_stiff=True,
         ),
         "friberg": Workload(
-            "Friberg, 3 cycles, daily", FRIBERG, friberg, "circ", 2048,
-            np.arange(12.0, 1512, 24), {"AMT": 200, "RATE": 200, "II": 504, "ADDL": 2},
+            "Friberg, 3 cycles, daily",
+            FRIBERG,
+            friberg,
+            "circ",
+            2048,
+            np.arange(12.0, 1512, 24),
+            {"AMT": 200, "RATE": 200, "II": 504, "ADDL": 2},
         ),
-        "ragged": Workload("2 to 2,000 records a subject", TWO_COMPARTMENTS, TWO_TYPICAL, "cp", 2048, dense, endless, True, lengths=lengths),
-        "even": Workload("as many records, evenly", TWO_COMPARTMENTS, TWO_TYPICAL, "cp", 2048, dense[: int(lengths.mean())], endless, True),
-    }  # fmt: skip
+        "ragged": Workload(
+            "2 to 2,000 records a subject",
+            TWO_COMPARTMENTS,
+            TWO_TYPICAL,
+            "cp",
+            2048,
+            dense,
+            endless,
+            True,
+            lengths=lengths,
+        ),
+        "even": Workload(
+            "as many records, evenly",
+            TWO_COMPARTMENTS,
+            TWO_TYPICAL,
+            "cp",
+            2048,
+            dense[: int(lengths.mean())],
+            endless,
+            True,
+        ),
+    }
 
 
 def w2(subjects=4096):
     """The model, the observation models, and (subjects, times, 2) values of cp and R."""
     truth = Workload("", TURNOVER, W1_TYPICAL, "R", subjects, W1_TIMES, {"AMT": 100})
     model = pk.from_equations(TURNOVER, **{name: pk.Parameter(value, omega=1.0) for name, value in W1_TYPICAL.items()})
-    observe = {"cp": pk.LogNormal(pk.Parameter(0.1, fixed=True)), "R": pk.Normal(additive=pk.Parameter(3.0, fixed=True))}
+    observe = {
+        "cp": pk.LogNormal(pk.Parameter(0.1, fixed=True)),
+        "R": pk.Normal(additive=pk.Parameter(3.0, fixed=True)),
+    }
     drawn = pk.simulate(truth.model(), pk.read_data(truth.table()), observe=observe, seed=0)
     return model, observe, np.stack([drawn["observed(cp)"], drawn["observed(R)"]], axis=-1)
 

@@ -8,7 +8,36 @@ importlib.import_module(f"{__name__}.objective")
 del globals()["objective"]
 
 if TYPE_CHECKING:
-    pass
+    from .data.dataset import Data as Data
+    from .data.dataset import stack_data as stack_data
+    from .data.read import read_data as read_data
+    from .data.records import Dose as Dose
+    from .data.study import study as study
+    from .errors import DataError as DataError
+    from .errors import InputError as InputError
+    from .errors import ModelError as ModelError
+    from .expressions import power as power
+    from .individual.fit import fit as fit
+    from .individual.loss import objective as objective
+    from .individual.result import Fit as Fit
+    from .individual.simulate import Simulation as Simulation
+    from .individual.simulate import simulate as simulate
+    from .individual.virtual import virtual_population as virtual_population
+    from .model.base import Covariates as Covariates
+    from .model.base import Dosing as Dosing
+    from .model.base import Model as Model
+    from .model.equations import from_equations as from_equations
+    from .model.library import library as library
+    from .model.parameter import Parameter as Parameter
+    from .model.parameter import per_subject as per_subject
+    from .model.priors import LogNormalPrior as LogNormalPrior
+    from .model.priors import NormalPrior as NormalPrior
+    from .objective.observation import LogNormal as LogNormal
+    from .objective.observation import Normal as Normal
+    from .optimise.lbfgs import LBFGS as LBFGS
+    from .optimise.levenberg import LevenbergMarquardt as LevenbergMarquardt
+    from .solve.settings import Solver as Solver
+    from .status import Status as Status
 
 _HOMES = {
     "data.dataset": ("Data", "stack_data"),

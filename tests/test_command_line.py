@@ -23,7 +23,14 @@ V = { value = 8.0, shared = true }
 [observations]
 cp = { additive = { value = 0.2, fixed = true } }
 """
-DATA = "ID,TIME,AMT,DV,WT\n007,0,100,.,50\n007,1,0,9.1,50\n007,8,0,4.4,50\n=1+1,0,100,.,80\n=1+1,2,0,7.2,80\n=1+1,6,0,3.9,80\n"
+DATA = """ID,TIME,AMT,DV,WT
+007,0,100,.,50
+007,1,0,9.1,50
+007,8,0,4.4,50
+=1+1,0,100,.,80
+=1+1,2,0,7.2,80
+=1+1,6,0,3.9,80
+"""
 
 
 @pytest.fixture(autouse=True)

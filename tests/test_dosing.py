@@ -175,8 +175,11 @@ def test_no_steady_state_above_what_can_be_eliminated():
     assert list(result.status) == [pk.Status.OK, pk.Status.NO_STEADY_STATE]
     # Over a cycle that drops by the dose: 10 × 12 = dose + 5 log(peak / trough).
     trough = 119 / np.expm1(1 / 5)
-    assert 10 == pytest.approx(
-        trough + 119 - result["central"][0, 0] + 5 * np.log((trough + 119) / result["central"][0, 0]), rel=1e-4
+    assert (
+        pytest.approx(
+            trough + 119 - result["central"][0, 0] + 5 * np.log((trough + 119) / result["central"][0, 0]), rel=1e-4
+        )
+        == 10
     )
     stuck = pk.simulate(
         pk.from_equations("d/dt(central) = 0"), pk.study([1], pk.Dose(1, interval=12, steady_state=True))

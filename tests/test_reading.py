@@ -63,6 +63,7 @@ SAVED_AS = {
     "trailing separators": LINES[0] + "\n" + "".join(line + ",\n" for line in LINES[1:]),
     "row names": "\n".join(f"{i or ''},{line}" for i, line in enumerate(LINES)),
     "other missing marks": CLEAN.replace(",.,70", ",,70").replace(",.,", ",NA,"),
+    "units": "\n".join([LINES[0], "-,h,mg,mg/L,kg,", *LINES[1:]]),
     "fortran exponent": CLEAN.replace("1e-2", "1D-2"),
 }
 
@@ -72,6 +73,11 @@ def test_saved_forms_give_the_clean_result(form, tmp_path):
     clean = read(tmp_path, CLEAN)
     assert clean.ids == ["007", "NA", "7"]
     assert_same(read(tmp_path, SAVED_AS[form]), clean)
+
+
+@pytest.mark.parametrize("cell", ['"−1,234.5"', '"−1.234,5"', '"−1\u00a0234,5"', "−1 234.5"])
+def test_numbers_as_a_spreadsheet_formats_them(cell, tmp_path):
+    assert read(tmp_path, f"TIME,DV\n1,{cell}").observed.value[0, 0] == -1234.5
 
 
 def test_workbooks_and_frames_give_the_clean_result(tmp_path):
@@ -93,6 +99,7 @@ def test_workbooks_and_frames_give_the_clean_result(tmp_path):
         ("ID,TIME,DV\n1,0,BLQ", "row 2, column DV: .* lloq"),
         ("ID,TIME,DV\n1,0,inf", "row 2, column DV: .* finite"),
         ("ID,TIME,DV\n1,,1", "row 2, column TIME: the time is missing"),
+        ("ID,TIME,DV\n1,1,2\n1,2,3\nTotal,3,5", "row 4, column ID: .* summary"),
         ("ID,TIME\n1,0\n,1", "row 3, column ID: the ID is missing"),
         ("Subject,TIME\n1,0\n2,1", 'columns = { ID = "Subject" }'),
         ("ID,TIME,DV\n1,0,1,5\n1,1,2", "row 2: it has 4 cells but the header has 3"),
@@ -188,7 +195,7 @@ def test_a_bench_table_is_used_as_it_stands(tmp_path):
 
 
 def test_two_doses_in_one_period_need_restart(tmp_path):
-    with pytest.raises(pk.DataError, match="row 3, column dose_mg: .* restart"):
+    with pytest.raises(pk.DataError, match=r"row 3, column dose_mg: .* restart"):
         read(tmp_path, BENCH, columns={"ID": "study", "TIME": "time_h"}, doses=[pk.Dose("dose_mg")])
 
 

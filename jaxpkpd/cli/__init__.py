@@ -2,6 +2,8 @@
 
 import argparse
 import gc
+import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,11 +30,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ID need not be printable in the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if arguments.command == "example":
             print(copy_example(arguments.name) if arguments.name else list_examples())
             return 0
         gc.set_threshold(100_000)  # importing and tracing make many objects that all stay in use
+        if "jax" not in sys.modules:  # without unrolling, XLA compiles a third sooner and vectorises more
+            os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling")
         from .commands import run
 
         out = arguments.out or Path("results") / f"{arguments.config.stem}-{arguments.command}"

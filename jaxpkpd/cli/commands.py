@@ -22,7 +22,7 @@ from ..status import failed
 
 class _Outcome(NamedTuple):
     result: Any
-    files: dict[str, pd.DataFrame | str]
+    files: dict[str, Any]
     summary: dict[str, Any]
 
 

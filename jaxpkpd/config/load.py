@@ -26,7 +26,7 @@ from ..solve.settings import Solver
 from .schema import check
 
 MAX_BYTES, MAX_TIMES = 10_000_000, 10_000_000
-_PRIORS = {"normal": NormalPrior, "lognormal": LogNormalPrior}
+_PRIORS: dict[str, Any] = {"normal": NormalPrior, "lognormal": LogNormalPrior}
 _OPTIMISERS = {"levenberg-marquardt": LevenbergMarquardt, "lbfgs": LBFGS}
 
 
@@ -48,7 +48,7 @@ class Config:
 
     def model(self) -> Model:
         with self._section("parameters") as section:
-            parameters = {name: _parameter(name, given) for name, given in section.items()}
+            parameters: dict[str, Any] = {name: _parameter(name, given) for name, given in section.items()}
         with self._section("model", required=True) as section:
             if names := section.pop("name", None):
                 if taken := parameters.keys() & {"drive", "transits", "equations"}:

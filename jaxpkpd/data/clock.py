@@ -25,7 +25,7 @@ def read_times(table: Table, date_order: str | None) -> tuple[np.ndarray, bool]:
         if any(dates):  # date and time in one cell
             table.refuse(codes < 0, "TIME", "the time is missing")
             return times + 24 * _days(table, "TIME", codes, dates, date_order), True
-    table.refuse(np.isnan(times), "TIME", "the time is missing")
+    table.refuse(np.isnan(times), "TIME", "the time is missing; if this row is a note or a total, start it with #")
     if "DATE" not in table:
         return times, any(clocks)
     if not any(clocks):

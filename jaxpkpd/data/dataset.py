@@ -102,7 +102,7 @@ class Data(eqx.Module):
 
 
 def encode_ids(ids: Sequence[str] | np.ndarray) -> np.ndarray:
-    text = np.strings.encode(np.asarray(ids, str)) if not isinstance(ids, np.ndarray) else ids
+    text = np.array([name.encode() for name in ids]) if not isinstance(ids, np.ndarray) else ids
     width = -(-text.itemsize // 16) * 16
     return text.astype(f"S{width}").view(np.uint8).reshape(len(text), width)
 

@@ -1,9 +1,11 @@
 """Files to cells: finding the header and the separator of a text file, or the sheet of a workbook."""
 
+import contextlib
 import csv
 import io
 import itertools
 import re
+import warnings
 import zipfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -42,11 +44,15 @@ def read_cells(path: Path, wanted: Wanted, sheet: str | None) -> Cells:
         return _read_workbook(path, content, wanted, sheet)
     if path.suffix.lower() == ".xls" and content.startswith(b"\xd0\xcf"):
         raise DataError(f"{path}: this is the old Excel format; save it as .xlsx or .csv")
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    readings = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+    # Its own ranking can put Windows-1252 above valid UTF-8, which garbles a lone symbol such as a minus sign.
+    decoded = max(readings, key=lambda reading: "utf_8" in reading.could_be_from_charset, default=None)
     if decoded is None:
         raise DataError(f"{path}: this is not text in UTF-8, UTF-16 or Windows-1252; save it as CSV in UTF-8")
     try:
-        return _read_text(path, io.StringIO(str(decoded), newline=None).read(), wanted)
+        return _read_text(
+            path, io.IncrementalNewlineDecoder(None, translate=True).decode(str(decoded), final=True), wanted
+        )
     except (csv.Error, pd.errors.ParserError) as error:
         raise DataError(f"{path}: its quotes or line ends are malformed ({str(error).strip()})") from None
 
@@ -94,36 +100,42 @@ def _read_text(path: Path, text: str, wanted: Wanted) -> Cells:
         raise _no_header(path, wanted, filled[0][1]) if filled else DataError(f"{path}: the file is empty")
     _, header, separator, names = best
 
-    body = text[sum(len(line) + 1 for line in lines[: header + 1]) :]
+    # From the header's line end on: an empty first line keeps pandas from inferring anything from the first row.
+    body = text[sum(len(line) + 1 for line in lines[: header + 1]) - 1 :] or "\n"
     comment = r'[ \t]*"?#(?!N/A)' + (rf'|"?[Cc]"?(?![^{separator}\n])' if names[0].upper() == "C" else "")
     if "#" in body or names[0].upper() == "C":
         body = re.sub(rf"(?m)^(?:{comment}).*$", "", body)
-    width = _check_widths(path, body, separator, names, header + 2)
     ids = [i for i, name in enumerate(names) if name.lower() in wanted.ids]
-    frame = pd.read_csv(
-        io.BytesIO(("\n" + body).encode()),  # the empty line keeps pandas from inferring anything from the first row
-        sep=r"\s+" if separator == " " else separator,
-        names=range(width),
-        dtype=dict.fromkeys(ids, "category"),
-        na_values={i: [""] if i in ids else MISSING for i in range(width)},
-        keep_default_na=False,
-        skip_blank_lines=False,
-        skipinitialspace=separator != "\t",
-        low_memory=False,
-    )
+    content = body.encode()
+
+    def parse(width: int, **options: Any) -> pd.DataFrame:
+        with warnings.catch_warnings(action="error", category=pd.errors.DtypeWarning):
+            return pd.read_csv(
+                io.BytesIO(content),
+                sep=r"\s+" if separator == " " else separator,
+                names=range(width),
+                dtype=dict.fromkeys(ids, "category"),
+                na_values={i: [""] if i in ids else MISSING for i in range(width)},
+                keep_default_na=False,
+                skip_blank_lines=False,
+                skipinitialspace=separator != "\t" and b" " in content,
+                **options,
+            )
+
+    # pandas refuses a row that is too long. If none is, the count of separators shows whether one is too short.
+    frame = None
+    if separator != " " and b'"' not in content:
+        with contextlib.suppress(pd.errors.ParserError, pd.errors.DtypeWarning):
+            frame = parse(len(names))
+    separators = np.count_nonzero(np.frombuffer(content, np.uint8) == ord(separator))
+    if frame is None or separators != (len(frame) - 1) * (len(names) - 1):
+        frame = parse(_check_widths(path, body, separator, names, header + 1), low_memory=False)
     frame.index += header + 1
     return Cells(frame.iloc[1:, : len(names)].set_axis(names, axis=1), separator)
 
 
 def _check_widths(path: Path, body: str, separator: str, names: list[str], first_row: int) -> int:
     """The widest row's number of cells. A row with too few or too many would put values in the wrong columns."""
-    if separator != " " and '"' not in body:
-        characters = np.frombuffer(body.rstrip("\n").encode() + b"\n", np.uint8)
-        marks = characters[(characters == ord(separator)) | (characters == ord("\n"))]
-        if len(marks) % len(names) == 0 and np.all(
-            (marks == ord("\n")).reshape(-1, len(names)) == np.eye(len(names), dtype=bool)[-1]
-        ):
-            return len(names)
     named = max(i for i, name in enumerate(names) if name) + 1
     lines = (line.replace("\t", " ").strip() for line in io.StringIO(body)) if separator == " " else io.StringIO(body)
     widest = len(names)
@@ -154,8 +166,8 @@ def _read_workbook(path: Path, content: bytes, wanted: Wanted, sheet: str | None
         if frame.empty:
             continue
         frame = frame[(frame != "").any(axis=1)]
-        top = frame.head(_HEADER_WITHIN).to_numpy().tolist()
-        scores = [(_score(cells, below, wanted), -i) for i, (cells, below) in enumerate(zip(top, [*top[1:], []]))]
+        top: list[list[Any]] = frame.head(_HEADER_WITHIN).to_numpy().tolist()
+        scores = [(_score(cells, below, wanted), -i) for i, (cells, below) in enumerate(itertools.pairwise(top))]
         if candidates := [score for score in scores if score[0]]:
             header = -max(candidates)[1]
             rows = frame.iloc[header + 1 :].set_axis([clean_name(cell) for cell in top[header]], axis=1)

@@ -30,6 +30,9 @@ def find_subjects(
         return np.zeros(len(table), int), ["1"], []
     subject, ids = table.labels("ID", missing=("", "."))
     table.refuse(subject < 0, "ID", "the ID is missing; every row needs one")
+    if ids[-1].lower().rstrip(":") in ("total", "totals", "sum", "mean", "average") and len(ids) > 1:
+        rows = subject == len(ids) - 1
+        table.refuse(rows & (rows.sum() == 1), "ID", "{} looks like a summary, not a subject; start the row with #")
     first = np.flatnonzero(starts_of(subject))
     if len(first) == len(ids) or has_periods:
         return subject, ids, []

@@ -5,8 +5,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from .dataset import BY_PERIOD, CONSTANT, DOSE, MEASURED, OVER_TIME, RESET, SAMPLE
-from .dataset import Column, Data, Doses, Layout, Observed, encode_ids
+from .dataset import (
+    BY_PERIOD,
+    CONSTANT,
+    DOSE,
+    MEASURED,
+    OVER_TIME,
+    RESET,
+    SAMPLE,
+    Column,
+    Data,
+    Doses,
+    Layout,
+    Observed,
+    encode_ids,
+)
 from .ordering import starts_of
 from .records import RESERVED
 from .table import Table, Text

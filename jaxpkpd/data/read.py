@@ -1,6 +1,7 @@
 """`read_data`: a file or a DataFrame to a `Data`."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,9 +63,9 @@ def read_data(
     >>> read_data({"ID": ["a", "a", "b"], "TIME": [0, 1, 2]}).ids
     ['a', 'b']
     """
-    for name, value, allowed in (("decimal", decimal, (".", ",")), ("date_order", date_order, ("dmy", "mdy", "ymd"))):
-        if value is not None and value not in allowed:
-            raise DataError(f"{name} must be one of {' '.join(map(repr, allowed))}, not {value!r}")
+    for name, given, allowed in (("decimal", decimal, (".", ",")), ("date_order", date_order, ("dmy", "mdy", "ymd"))):
+        if given is not None and given not in allowed:
+            raise DataError(f"{name} must be one of {' '.join(map(repr, allowed))}, not {given!r}")
     table = _load(source, columns or {}, [ignore] if isinstance(ignore, str) else ignore, decimal, sheet)
     if where is not None:
         table = table.keep(table.where(where))
@@ -161,12 +162,18 @@ def _joined(table: Table, names: list[str]) -> pd.Series:
 
 
 def _without_blanks_and_comments(table: Table) -> Table:
-    keep = table.frame.notna().any(axis=1).to_numpy()
+    keep = table.frame.select_dtypes("number").notna().any(axis=1).to_numpy(copy=True)  # quick, and nearly all
+    keep[~keep] = table.frame[~keep].notna().any(axis=1)
     if next(iter(table.spellings), None) == "c":
         codes, labels = table.labels("C")
         if not labels or any(label.upper().startswith("C") for label in labels):
             keep = keep & ~np.array([*(label.upper().startswith("C") for label in labels), False])[codes]
             table = table.only(*list(table.spellings)[1:])
+    if keep.any():  # a first row without any number holds the units
+        first = table.frame.iloc[keep.argmax()].dropna()
+        keep[keep.argmax()] = (
+            any(re.match(r"[-+−<]?[.,]?\d(?!/)", str(cell).strip()) for cell in first) or keep.sum() == 1
+        )
     return table.keep(keep)
 
 

@@ -89,7 +89,7 @@ def read_kinds(table: Table, has_value: np.ndarray) -> np.ndarray:
         table.refuse(unstated & (table.numbers("SS", default=0) == 0), "AMT", "this dose has no amount")
         measured &= sample
     else:
-        dose, reset = (amount != 0) | (table.numbers("SS", default=0) != 0), np.False_
+        dose, reset = (amount != 0) | (table.numbers("SS", default=0) != 0), np.zeros(len(table), bool)
         sample = ~dose | (has_value & measured)
         if "DV" in table:  # with a column per output, a dose row's values are judged when the outputs are known
             measured &= sample

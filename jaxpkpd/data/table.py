@@ -16,8 +16,12 @@ from .files import MISSING
 
 BELOW_LIMIT = re.compile(r"(?i)<?\s*(blq|bql|bloq|b?lloq|loq|lod)")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eEdD][-+]?\d+)?", re.ASCII)
-_WITH_COMMA = re.compile(r"<?\s*[-+−]?\d*,\d+([eE][-+]?\d+)?")
+_WITH_COMMA = re.compile(r"<?\s*[-+−]?\d*(?:[.\s]\d{3})*,\d+([eE][-+]?\d+)?")
 _GROUPED = {mark: re.compile(rf"<?\s*[-+−]?[1-9]\d{{0,2}}\{mark}\d{{3}}") for mark in ".,"}  # 1,234 or 1.234
+_IN_THOUSANDS = {  # by decimal mark: 1,234.5 and 1.234,5, or with spaces
+    mark: re.compile(rf"[-+−]?[1-9]\d{{0,2}}([\s{other}])\d{{3}}(?:\1\d{{3}})*(\{mark}\d+)?")
+    for mark, other in (".,", ",.")
+}
 
 
 def label_of(cell: Any) -> str:
@@ -133,6 +137,8 @@ class Table:
 
     def _plain(self, text: str) -> str:
         text = text.strip().replace("−", "-")
+        if (grouped := _IN_THOUSANDS[self.decimal].fullmatch(text)) and (grouped[2] or grouped[1].isspace()):
+            text = text.replace(grouped[1], "")
         return text.replace(",", ".") if self.decimal == "," else text
 
     def _why_not_a_number(self, text: str) -> str:

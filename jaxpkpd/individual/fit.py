@@ -98,7 +98,7 @@ def _tuned(optimiser: Optimiser | None, likelihood: Likelihood) -> Optimiser:
             'Levenberg-Marquardt needs forward sensitivities, not an adjoint; use LBFGS(), or Solver("fused")'
         )
     optimiser = optimiser or (LBFGS() if way.has_adjoint else LevenbergMarquardt())
-    return dataclasses.replace(optimiser, tolerance=optimiser.tolerance or way.precision / 100)
+    return dataclasses.replace(optimiser, tolerance=optimiser.tolerance or way.precision)
 
 
 def _result(

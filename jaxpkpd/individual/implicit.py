@@ -1,6 +1,7 @@
 """Derivatives of a finished fit, by the implicit function theorem: at the optimum g = 0, so du = −H⁻¹ dg."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -49,7 +50,7 @@ def _newton_step(point: Array, hessian: Array, change: Array, space: Space) -> A
 def differentiable(finder: Finder, problem: Problem) -> Optimum:
     """`finder(problem)`, with derivatives that ignore the iterations."""
     leaves, structure = jax.tree.flatten(problem)
-    rebuild, traced = over_tracers(structure.unflatten, leaves)
+    rebuild, traced = over_tracers(functools.partial(jax.tree.unflatten, structure), leaves)
 
     @jax.custom_jvp
     def find(*values: Any) -> Optimum:

@@ -68,8 +68,7 @@ def assemble(
 
     is_sd = [i >= len(parts.names) for i in range(len(names))]
     estimated = tuple(i for i, setting in enumerate(settings) if not setting.fixed)
-    chosen = ([column[i] for i in estimated] for column in (names, values, settings, is_sd))
-    space = space_of(*chosen, subjects=len(data), pooled=pooled)  # type: ignore[misc]
+    space = space_of([(names[i], values[i], settings[i], is_sd[i]) for i in estimated], len(data), pooled)
     whole, records = Parts(parts.skeleton, names, values, settings), count_true(data.kind)
     padded = jax.tree.map(lambda column: Padded(column, records, np.nan if column.dtype.kind == "f" else 0), measured)
     skeletons = tuple(error.skeleton for error in errors.values())

@@ -130,7 +130,7 @@ class Fit(eqx.Module):
         return -2 * (self.log_likelihood + HALF_LOG_2PI * sum(mask.sum(axis=-1) for mask in exact))
 
     def intervals(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        """Wald limits for each entry, symmetric on the scale of estimation, with Student's t if an SD was estimated."""
+        """Wald limits for each entry, symmetric on the scale of estimation; Student's t if an SD was estimated."""
         estimate, df = np.asarray(self.entries, float), np.asarray(self.df, float)
         padding = [(0, 0)] * (estimate.ndim - 1) + [(0, len(self.description.constants))]
         scale, low, high = (
@@ -166,7 +166,7 @@ class Fit(eqx.Module):
         return int(np.argmin(np.where(status == Status.NO_OBSERVATIONS, len(Status), status)))
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each estimate: `id` (empty if shared), `parameter`, `estimate`, `se`, `lower`, `upper`, `status`."""
+        """A row for each estimate, with its error, 95% limits and status. `id` is empty for a shared one."""
         ids, common = decode_ids(self.data.id_bytes), self._common()
         require_one_data_set(ids)
         lower, upper = self.intervals()
@@ -226,7 +226,8 @@ class Fit(eqx.Module):
         if is_traced(self) or np.ndim(self.status) > 1:
             return heading
         fitted = ~failed(np.asarray(self.status))
-        total = f"{fitted.sum()} of {len(fitted)} subjects, log-likelihood {np.asarray(self.log_likelihood)[fitted].sum():.3f}"
+        log_likelihood = np.asarray(self.log_likelihood)[fitted].sum()
+        total = f"{fitted.sum()} of {len(fitted)} subjects, log-likelihood {log_likelihood:.3f}"
         frame = self.to_frame()
         if len(fitted) > 1 and (frame["id"] != "").any():
             own = frame[frame["id"] != ""].groupby("parameter", sort=False)

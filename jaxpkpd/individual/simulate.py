@@ -26,8 +26,8 @@ from ..solve.exposure import WithAreas
 from ..solve.program import Program, Subject, plan
 from ..solve.settings import Solver
 from ..status import Status, flag
-from .virtual import add_noise
 from .setup import count_true, driver_for, parameter_arguments, subject_arguments
+from .virtual import add_noise
 
 
 class Simulation(eqx.Module):
@@ -116,7 +116,7 @@ class _Simulate:
             row = [jnp.where(record >= 0, value, 0.0) for value in at(columns, record)]
             return defined & all_of(~jnp.isnan(value) for value in row), row
 
-        defined, picked = lax.scan(pick, np.True_, samples)
+        defined, picked = lax.scan(pick, jnp.array(True), samples)
         return Solution(picked, flag(status, ~defined, Status.UNDEFINED_OUTPUT), exposure)
 
 

@@ -26,7 +26,7 @@ _BETWEEN_SUBJECTS, _RESIDUAL = range(2)  # separate streams, so that one seed ca
 def _generator(seed: Any, *stream: int) -> np.random.Generator:
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"random variation needs a seed, a whole number from 0, not {seed!r}")
-    return np.random.default_rng([seed, *stream])
+    return np.random.default_rng([int(seed), *stream])
 
 
 def virtual_population(model: Model, subjects: int | Data, *, seed: int) -> Model:

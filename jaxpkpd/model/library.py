@@ -1,5 +1,6 @@
 """Standard models, as pieces of equation text that compose."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -120,7 +121,7 @@ def library_text(names: Sequence[str], given: set[str], drive: str | None = None
     pieces = sorted((PIECES[name] for name in names), key=lambda piece: ROLES.index(piece.role))
 
     chain = ["depot", *(f"transit{i}" for i in range(1, transits))]
-    steps = [f"d/dt({b}) = ktr * ({a} - {b})" for a, b in zip(chain, chain[1:])]
+    steps = [f"d/dt({b}) = ktr * ({a} - {b})" for a, b in itertools.pairwise(chain)]
     fills = {
         "transits": "\n".join(["d/dt(depot) = -ktr * depot", *steps, f"d/dt(gut) = ktr * {chain[-1]} - ka * gut"]),
         "free": _QSS_FREE if "tmdd_qss" in names else "central / V",

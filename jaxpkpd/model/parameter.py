@@ -211,7 +211,7 @@ def with_values(module: Any, by_subject: dict[int, Any], common: dict[int, Any])
         owner = keystr(path[:-1])
         return _Settings([(at, name, _per_subject(p) if owner + at in spread else p) for at, name, p in leaf.entries])
 
-    return structure.unflatten([update(path, leaf) for path, leaf in leaves])
+    return jax.tree.unflatten(structure, [update(path, leaf) for path, leaf in leaves])
 
 
 def _per_subject(parameter: Parameter) -> Parameter:

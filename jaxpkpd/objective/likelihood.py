@@ -128,7 +128,7 @@ class Likelihood:
         return self._summed(pairs, slopes, status, problem)
 
     def _summed(self, pairs: Any, slopes: Any, status: Array, problem: Problem) -> Evaluation:
-        """Add up the observations' terms. With J the derivatives of (location, scale), the Fisher matrix is Σ Jᵀ I J."""
+        """Add up the terms. With J the derivatives of (location, scale), the Fisher matrix is Σ Jᵀ I J."""
         way, size = self.program.way, len(problem.space.start)
         floor = max(10 * way.precision, 1e-10)
         estimated = [not set(span).isdisjoint(self.estimated) for span in self._spans()[1:]]
@@ -137,7 +137,8 @@ class Likelihood:
             products = [weight * row for weight, row in zip(weights, rows) if weight is not None and row is not None]
             return total(products) if products else None
 
-        def add(sums: Any, model: Observation, pair: Any, rows: Any, data: Measured, least: Array | None) -> Any:
+        def add(sums: Any, model: Observation, row: Any, least: Array | None) -> Any:
+            pair, rows, data = row
             value, gradient, fisher, noise, pressure = sums
             present, data = _filled(data)
             term = model.term(data, *pair)
@@ -160,7 +161,7 @@ class Likelihood:
             least = _least_above_zero(model.size(columns[2].value)) if is_estimated else None
 
             def visit(sums: Any, row: Any, model: Observation = model, least: Array | None = least) -> Any:
-                return way.if_needed(~jnp.isnan(row[2].value), lambda sums: add(sums, model, *row, least), sums), None
+                return way.if_needed(~jnp.isnan(row[2].value), lambda sums: add(sums, model, row, least), sums), None
 
             sums, _ = lax.scan(visit, sums, columns)
         value, gradient, fisher, noise, pressure = sums

@@ -74,9 +74,7 @@ def entries_of(name: str, value: Any, setting: Parameter, is_sd: bool, pooled: b
         and not is_traced(value)
         and np.any((value <= 0) if scale == LOG else (value <= low) | (value >= high))
     ):
-        raise ModelError(
-            f"parameter {name} is estimated on the {'log' if scale == LOG else 'logit'} scale, so it must start strictly inside its bounds"
-        )
+        raise ModelError(f"parameter {name} moves on a log or logit scale, so its value cannot be on its bound")
 
     xp = namespace(value, setting.value, omega, *(vars(setting.prior).values() if setting.prior else ()))
     steady_value = jax.lax.stop_gradient(value) if is_traced(value) else value
@@ -85,7 +83,8 @@ def entries_of(name: str, value: Any, setting: Parameter, is_sd: bool, pooled: b
     def own(x: Any) -> Any:
         return x / unit if scale == LINEAR else xp.log(x) if scale == LOG else xp.log((x - low) / (high - x))
 
-    mean, sd = 0.0, np.inf
+    mean: Any = 0.0
+    sd: Any = np.inf
     if isinstance(setting.prior, NormalPrior):
         mean, sd = setting.prior.mean, setting.prior.sd
     elif isinstance(setting.prior, LogNormalPrior):
@@ -116,17 +115,10 @@ def entries_of(name: str, value: Any, setting: Parameter, is_sd: bool, pooled: b
         )
 
 
-def space_of(
-    names: Sequence[str],
-    values: Sequence[Any],
-    settings: Sequence[Parameter],
-    is_sd: Sequence[bool],
-    subjects: int,
-    pooled: bool,
-) -> Space:
-    """(subjects, entries) arrays for these parameters, with array parameters flattened."""
+def space_of(parameters: Sequence[tuple[str, Any, Parameter, bool]], subjects: int, pooled: bool) -> Space:
+    """(subjects, entries) arrays for parameters given as (name, value, settings, is an SD)."""
     columns = []
-    for name, value, setting, sd in zip(names, values, settings, is_sd):
+    for name, value, setting, sd in parameters:
         if pooled and setting.per_subject:
             raise ModelError(f"parameter {name} has a value per subject, so a pooled fit needs it fixed")
         shape = (subjects, *np.shape(value)[setting.per_subject :])

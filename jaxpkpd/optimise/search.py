@@ -121,7 +121,7 @@ class Optimiser:
         status = first_of(
             (first & ~usable, found.status),
             (best.collapsed, Status.SD_COLLAPSED),
-            ((decrement < self.tolerance) | stuck, Status.OK),
+            ((decrement < (self.tolerance or 0.0)) | stuck, Status.OK),
             ((rejections >= _MOST_REJECTIONS) | (search.iterations + 1 >= self.max_iterations), Status.NOT_CONVERGED),
             otherwise=Status.RUNNING,
         )

@@ -32,7 +32,7 @@ class Train(NamedTuple):
     key: Array | None = None
     interval: Array | None = None
     period: Array | None = None  # the interval, in ticks
-    count: Array | None = None
+    arrivals: Array | None = None
     rate: Array | None = None
     duration: Array | None = None
     length: Array | None = None  # the duration, in ticks; 0 for a bolus
@@ -90,7 +90,7 @@ def train_of(dose: Doses, time: Array, dosing: Mapping[int, Dosing], tick: Array
     if dose.interval is not None:
         period = jnp.maximum(ticks(dose.interval, tick) + jnp.where(early > now, -1, 2), 1)
         count = jnp.asarray(1 if dose.repeats is None else 1 + dose.repeats, float)
-        train = train._replace(interval=dose.interval, period=period, count=count)
+        train = train._replace(interval=dose.interval, period=period, arrivals=count)
     if dose.rate is None and dose.duration is None and dose.modelled is None and not releases:
         return train
 
@@ -116,13 +116,13 @@ def train_of(dose: Doses, time: Array, dosing: Mapping[int, Dosing], tick: Array
 
 
 def _progress(train: Any, offset: Any, stream: Array, cursor: Cursor) -> tuple[Array, Array, Array]:
-    """How many of a train's arrivals, or of its ends `offset` ticks later, have happened; the next one's key and delay."""
+    """How many arrivals, or ends `offset` ticks later, have happened; and the next one's key and delay."""
     first, latest = train.key + offset, cursor.key - (stream > cursor.stream)
     if train.period is None:
         return jnp.asarray(first <= latest, float), jnp.where(first <= latest, np.inf, first), jnp.zeros(())
     endless_past = False if train.steady is None else train.steady > 0
-    done = jnp.clip(jnp.floor((latest - first) / train.period) + 1, jnp.where(endless_past, -np.inf, 0), train.count)
-    return done, jnp.where(done < train.count, first + done * train.period, np.inf), done * train.interval
+    done = jnp.clip(jnp.floor((latest - first) / train.period) + 1, jnp.where(endless_past, -np.inf, 0), train.arrivals)
+    return done, jnp.where(done < train.arrivals, first + done * train.period, np.inf), done * train.interval
 
 
 def upcoming(

@@ -25,7 +25,7 @@ class Dynamics:
         self.varying = [use for use in program.uses if use.rule != "constant"]
         self.rows = [course(use.rule, subject.columns[use.column], subject.time, subject.kind) for use in self.varying]
         self.first_row: Row = jax.tree.map(lambda column: column[0], self.rows)
-        self.example = subject.start, self.first_row, [np.float64(0)] * len(program.states)
+        self.example: tuple[Array, Row, Any] = subject.start, self.first_row, [np.float64(0)] * len(program.states)
         self.rates = hoisted(self._rates, *self.example)
         self.graph, _ = trace(self.rates, *self.example)
         self.jumps = bool(self._candidates(subject.start, self.first_row))
@@ -72,7 +72,7 @@ class Dynamics:
         return self.add_by_compartment(y, [jnp.where(compartment == code, amount, 0.0) for code in codes])
 
     def field(self, row: Row, infusions: Sequence[Array] = (), window: tuple[Array, Array] | None = None) -> Field:
-        """dy/dt on the way to a record. The model sees times inside `window`, so a step's ends stay on one side of a jump."""
+        """dy/dt on the way to a record. Time is kept inside `window`, on one side of each jump."""
 
         def field(t: Array, y: list[Array]) -> list[Array]:
             if window is not None:

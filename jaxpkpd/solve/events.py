@@ -1,5 +1,6 @@
 """The event loop. It scans one subject's records, and between two of them stops at pending doses and at jumps."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -42,7 +43,9 @@ def solve(
     program: Program, values: Sequence[Array], subject: Subject, names: Sequence[str], exposures: Sequence[str] = ()
 ) -> Solution:
     """The states and outputs in `names`, and the exposure to those in `exposures`, for which see `WithAreas`."""
-    loop = _EventLoop(program, values, subject)
+    reads = dict(zip(program.names, [*({i} for i in range(len(program.states))), *program.reads]))
+    way = program.way.reporting({i for name in (*names, *exposures) for i in reads[name]})
+    loop = _EventLoop(dataclasses.replace(program, way=way), values, subject)
     report = hoisted(functools.partial(loop.dynamics.report, names), *loop.dynamics.example)
 
     def visit(place: _Place, record: tuple[Array, Array, Row]) -> tuple[_Place, list[Array]]:
@@ -123,7 +126,8 @@ class _EventLoop:
 
         def leg(carry: tuple[_Place, Array]) -> tuple[_Place, Array]:
             motion, cursor, exposure = carry[0]
-            stop, rates, window, due, jumps = until, [], None, np.False_, np.False_
+            rates: list[Array] = []
+            stop, window, due, jumps = until, None, jnp.array(False), jnp.array(False)
             if self.has_pending:
                 event, rates, first = upcoming(trains, cursor, len(self.program.targets), way.loop)
                 due, cursor = event.key <= key, cursor._replace(first=first)
@@ -187,7 +191,7 @@ class _EventLoop:
         if train.rate is not None:
             constant = jnp.where(train.is_constant, train.rate, 0.0)
             base_rates = [jnp.where(train.compartment == code, constant, 0.0) for code in range(len(program.targets))]
-        endless = jax.tree.map(lambda x: x[None], train._replace(count=jnp.full((), np.inf, float)))
+        endless = jax.tree.map(lambda x: x[None], train._replace(arrivals=jnp.full((), np.inf, float)))
         until, key = (
             jnp.where(wanted, motion.t + train.interval, motion.t),
             jnp.where(wanted, now + train.period - 1, -np.inf),

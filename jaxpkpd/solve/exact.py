@@ -78,7 +78,7 @@ def _exponential(matrix: sparse.Matrix, dt: Array) -> sparse.Matrix:
     squarings, short = lax.while_loop(too_long, lambda carry: (carry[0] + 1, carry[1] / 2), (np.int32(0), dt))
     short = jnp.where(norm * short > _NORM, jnp.nan, short)
 
-    def horner(series: sparse.Matrix, inverse_k: Array) -> tuple[sparse.Matrix, None]:
+    def horner(series: sparse.Matrix, inverse_k: Any) -> tuple[sparse.Matrix, None]:
         product, factor = sparse.multiply(matrix, [*series, *bottom]), short * inverse_k
         rows = zip(identity, product)
         return [{j: one + factor * row[j] if j in row else one for j, one in unit.items()} for unit, row in rows], None

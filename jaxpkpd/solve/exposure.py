@@ -72,7 +72,7 @@ def highest_point(curve: Curve, field: Field, way: Way, start: Motion, stop: Arr
     def advance(motion: Motion, t: Array) -> Motion:
         return way.advance(field, motion._replace(control=start.control), t)
 
-    def probe(carry: Any, fractions: Array) -> Any:
+    def probe(carry: Any, fractions: Any) -> Any:
         motion, best = carry
         reached = advance(motion, start.t + fractions[0] * (stop - start.t))
         value = curve(reached.t, reached.y)

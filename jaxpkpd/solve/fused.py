@@ -1,7 +1,7 @@
 """The fused ways: a Runge-Kutta or a Rosenbrock step on a list of scalars, in one lean loop."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import diffrax
@@ -11,14 +11,14 @@ from jax import Array, lax
 
 from ..arrays import select, total
 from ..status import Status, first_of
-from ..tracing import Field, computed_once, partials
+from ..tracing import Field, computed_once, partials, vectorisable
 from . import sparse
 from .way import Control, Way
 
 Vector = list[Array]
 
 
-def _weighted(weights: Sequence[Any], stages: Sequence[Vector]) -> Vector:
+def _weighted(weights: Any, stages: Sequence[Vector]) -> Vector:
     """Σ weight × stage. Written with `lax`, which traces several times faster than operators."""
     terms = [[lax.mul(np.float64(w), k) for k in stage] for w, stage in zip(weights, stages) if w]
     result = terms[0]
@@ -37,10 +37,30 @@ class Fused(Way):
 
     name: ClassVar[str] = "fused"
     order: ClassVar[int] = 5
+    slack: ClassVar[int] = 1  # on rtol, so that it gives about the same true error with each method
+    fading: frozenset[int] = frozenset()  # states that only ever decay once their source is empty, such as a depot
+    upstream: frozenset[int] = frozenset()  # those of them that matter only for what they pass on
+
+    def reporting(self, states: Collection[int]) -> "Fused":
+        return dataclasses.replace(self, upstream=self.upstream.difference(states))
+
+    def _emptied(
+        self, y: Vector, slope: Vector, dt: Array, atol: Array, owners: tuple[int, ...]
+    ) -> tuple[Vector, Vector]:
+        """Set to 0 what has faded to the level of the error, and decays too fast for the step.
+
+        Left alone, it would hover there, and hold every later step to its limit of stability.
+        """
+        y, slope = list(y), list(slope)
+        for i in (i for i, owner in enumerate(owners) if owner in self.fading):
+            spent = (abs(y[i]) < atol) & (dt * slope[i] * y[i] < -1.5 * y[i] * y[i])
+            y[i], slope[i] = jnp.where(spent, 0.0, y[i]), jnp.where(spent, 0.0, slope[i])
+        return y, slope
 
     def attempt(self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array) -> tuple[Vector, Vector, Vector]:
         """One step: the new state, the slope there, and the estimated error divided by `dt`."""
         tableau, stages = diffrax.Tsit5.tableau, [slope]
+        field = vectorisable(field, t, y)
         for row, fraction in zip(tableau.a_lower, tableau.c):
             new = _moved(y, dt, _weighted(row, stages))
             stages.append(computed_once(field(t + fraction * dt, new)))
@@ -49,14 +69,21 @@ class Fused(Way):
     def integrate(
         self, field: Field, t0: Array, t1: Array, y: Vector, control: Control, owners: tuple[int, ...]
     ) -> tuple[Vector, Control]:
+        # What an upstream state's error does downstream is controlled there, so its own tolerance can be loose.
+        atol, rtols = (
+            control.atol,
+            [min(self.rtol * self.slack * (100 if i in self.upstream else 1), 0.1) for i in owners],
+        )
+
         def step(carry: Any) -> Any:
-            t, y, slope, (_, steps_left, h, atol) = carry
+            t, y, slope, (status, steps_left, h) = carry
             dt = jnp.minimum(h, t1 - t)
+            y, slope = self._emptied(y, slope, dt, atol, owners)
             new, new_slope, error = self.attempt(field, t, y, slope, dt)
             # A sensitivity is held to the tolerance of its state, or to its own if that is looser.
             size = [lax.max(lax.abs(b), lax.abs(new[i])) for b, i in zip(new, owners)]
             size = [lax.max(s, lax.abs(y[i])) for s, i in zip(size, owners)]
-            squared = dt**2 / len(y) * total((e / (atol + self.rtol * s)) ** 2 for e, s in zip(error, size))
+            squared = dt**2 / len(y) * total((e / (atol + rtol * s)) ** 2 for e, s, rtol in zip(error, size, rtols))
             accepted, arrives = squared <= 1, h >= t1 - t
             # In float32, since only there does XLA vectorise the logarithm.
             growth = 0.9 * jnp.exp(jnp.log(squared.astype(np.float32) + 1e-30) * (-0.5 / self.order)).astype(np.float64)
@@ -69,13 +96,13 @@ class Fused(Way):
             )
             h = jnp.where(done, jnp.maximum(h, proposed), proposed)
             y, slope = select(accepted, (new, new_slope), (y, slope))
-            return t, y, slope, Control(status, steps_left - 1, h, atol)
+            return t, y, slope, (status, steps_left - 1, h)
 
         def going(carry: Any) -> Array:
-            return (carry[0] < t1) & (carry[3].status == Status.OK)
+            return (carry[0] < t1) & (carry[3][0] == Status.OK)
 
-        _, y, _, control = lax.while_loop(going, step, (t0, y, field(t0, y), control))
-        return y, control
+        _, y, _, memory = lax.while_loop(going, step, (t0, y, field(t0, y), control[:3]))
+        return y, Control(*memory, atol=atol)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,12 +114,13 @@ class Stiff(Fused):
 
     name: ClassVar[str] = "stiff"
     order: ClassVar[int] = 4
+    slack: ClassVar[int] = 10
 
     def attempt(self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array) -> tuple[Vector, Vector, Vector]:
         _, rows = partials(lambda z: field(z[-1], z[:-1]), [*y, t])
         by_time = [row.get(len(y)) for row in rows]
         by_state = [{j: entry for j, entry in row.items() if j < len(y)} for row in rows]
-        per_time = 1 / dt
+        field, per_time = vectorisable(field, t, y), 1 / dt
         factors = computed_once(sparse.factorise(sparse.shifted_negative(by_state, per_time / _GAMMA)))
         stages: list[Vector] = []
         point, right = y, slope

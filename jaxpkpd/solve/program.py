@@ -15,7 +15,7 @@ from ..data.table import Text
 from ..errors import DataError, InputError, ModelError, listed, suggest
 from ..model.base import Covariates, Dosing, Model
 from ..model.parameter import Parts, Skeleton
-from ..tracing import dependence, has_offset, is_affine, is_elementwise, trace
+from ..tracing import Graph, dependence, has_offset, is_affine, is_elementwise, trace
 from .covariates import Use, present, resolve
 from .exact import Exact
 from .fused import Fused, Stiff
@@ -120,7 +120,7 @@ def _plan(
     budget = solver.rtol, int(solver.max_steps), int(solver.max_steps)
     exact = Exact(*budget, tuple(sorted(fed)), _VARYING not in driven_by) if linear and _TIME not in driven_by else None
     weights = sum(shape.size for shape in shapes if shape.ndim)
-    ways = _ways(solver, exact, size, is_elementwise(field), weights > _MANY_WEIGHTS)
+    ways = _ways(solver, exact, _chains(field, reads[:size]), size, is_elementwise(field), weights > _MANY_WEIGHTS)
     program = functools.partial(
         Program,
         skeleton=skeleton,
@@ -138,14 +138,26 @@ def _plan(
     return tuple(program(way=way) for way in ways)
 
 
-def _ways(solver: Solver, exact: Exact | None, states: int, elementwise: bool, many_weights: bool) -> list[Way]:
+def _chains(field: Graph, reads: Sequence[frozenset[Any]]) -> tuple[frozenset[int], frozenset[int]]:
+    """`Fused.fading`, the states of linear chains with constant rates, and `Fused.upstream`, those read linearly."""
+    states = field.inputs[1 : 1 + len(reads)]
+    linear = [i for i, read in enumerate(reads) if i in read and is_affine(field.computing([field.outputs[i]]), states)]
+    found: set[int] = set()
+    while more := {i for i in linear if i not in found and reads[i] <= found | {i}}:
+        found |= more
+    return frozenset(found), frozenset(i for i in found if is_affine(field, [states[i]]))
+
+
+def _ways(
+    solver: Solver, exact: Exact | None, chains: Any, states: int, elementwise: bool, many_weights: bool
+) -> list[Way]:
     rtol, steps = solver.rtol, int(solver.max_steps)
     adjoint = solver.adjoint or (diffrax.RecursiveCheckpointAdjoint() if many_weights else None)
     explicit = Diffrax(rtol, steps, steps, solver.method or diffrax.Tsit5(), adjoint)
     implicit = Diffrax(rtol, steps, steps, diffrax.Kvaerno5(), adjoint)
     if solver.way == "exact" and exact is None:
         raise ModelError("the exact way needs rates that are linear in the states, and constant between records")
-    named = {"exact": exact, "fused": Fused(rtol, steps, steps), "stiff": Stiff(rtol, steps, steps)}
+    named = {"exact": exact, "fused": Fused(rtol, steps, steps, *chains), "stiff": Stiff(rtol, steps, steps)}
     if chosen := named.get(solver.way):
         return [chosen]
     if solver.method:
@@ -159,7 +171,11 @@ def _ways(solver: Solver, exact: Exact | None, states: int, elementwise: bool, m
     brief: dict[str, Any] = {"max_steps": min(steps, int(1000 * effort)), "steps_per_event": int(30 * effort)}
     if not elementwise or states > _MOST_FUSED:
         return [dataclasses.replace(explicit, **brief), implicit]
-    return [Fused(rtol, **brief), *([Stiff(rtol, steps, steps)] if states <= _MOST_STIFF else []), implicit]
+    return [
+        Fused(rtol, brief["max_steps"], brief["steps_per_event"], *chains),
+        *([Stiff(rtol, steps, steps)] if states <= _MOST_STIFF else []),
+        implicit,
+    ]
 
 
 def _explore(

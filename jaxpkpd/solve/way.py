@@ -1,7 +1,7 @@
 """What the event loop asks of a way to advance."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -53,6 +53,10 @@ class Way:
 
     def forward(self) -> "Way":
         """This way, with forward sensitivities."""
+        return self
+
+    def reporting(self, states: Collection[int]) -> "Way":
+        """This way, for a solve whose results include these states."""
         return self
 
     def empty_cache(self, field: Field, t: Array, y: list[Array]) -> Any:

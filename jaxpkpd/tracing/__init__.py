@@ -1,5 +1,6 @@
 """What is read from or done to a jaxpr. All reliance on JAX's internals lives here."""
 
+from .elementary import vectorisable
 from .flow import Field, Stepper, flow, move_end
 from .graph import Graph, hoisted, trace
 from .jacobian import jacobian
@@ -29,4 +30,5 @@ __all__ = [
     "partials",
     "switch_times",
     "trace",
+    "vectorisable",
 ]

@@ -9,9 +9,10 @@ inside `flow`. It extends the system by its sensitivity equations, less their st
 and the stepper controls all of it. The result is again a `flow`, so higher orders follow by repetition.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -37,7 +38,8 @@ class Stepper(Protocol):
     ) -> tuple[list[Array], Any]: ...
 
 
-class _System(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _System:
     """The static half of a flow. Its operands are t0, t1, the control's leaves, y, and what the field closes over."""
 
     stepper: Stepper
@@ -59,7 +61,7 @@ def flow(
     leaves, structure = jax.tree.flatten(control)
     system = _System(stepper, graph, structure, owners or tuple(range(len(y))))
     results = _flow_p.bind(t0, t1, *leaves, *y, *captured, system=system)
-    return results[len(leaves) :], structure.unflatten(results[: len(leaves)])
+    return results[len(leaves) :], jax.tree.unflatten(structure, results[: len(leaves)])
 
 
 def move_end(field: Field, t: Array, y: list[Array]) -> list[Array]:
@@ -120,8 +122,8 @@ def _push_flow(op: Op, values: list[Any], tangents: list[Tangent]) -> Pushed:
         return [{direction: s for (j, direction), s in zip(slots, z[n:]) if j == i} for i in range(n)]
 
     def extended(t: Array, z: list[Array]) -> list[Array]:
-        point, still = [t, *z[:n], *captured], [{}] * (1 + n)
-        rates, by_parameter = push(system.field, point, [*still, *d_captured])
+        point = [t, *z[:n], *captured]
+        rates, by_parameter = push(system.field, point, [*[{}] * (1 + n), *d_captured])
         _, by_state = push(system.field, point, [{}, *({j: ONE} for j in range(n)), *[{}] * len(captured)])
         s = unpack(z)
         ds = [combine([(ONE, b), *((a, s[j]) for j, a in row.items())]) for row, b in zip(by_state, by_parameter)]

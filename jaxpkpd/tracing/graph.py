@@ -52,6 +52,10 @@ class Graph:
             values.update(zip(op.outputs, op.apply(*(values[node] for node in op.inputs))))
         return [values[node] for node in self.outputs]
 
+    def as_function(self, structure: Any) -> Callable[..., Any]:
+        """A function of pytrees again, given the `structure` of its result."""
+        return lambda *args: structure.unflatten(self(*jax.tree.leaves(args)))
+
     def computing(self, outputs: Sequence[Node]) -> "Graph":
         """The part of the graph that `outputs` need."""
         needed, ops = set(outputs), []
@@ -128,5 +132,4 @@ def trace(function: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
 def hoisted(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
     """`function`, with all that does not depend on its arguments computed here, once."""
     graph, structure = trace(function, *example)
-    graph = graph.hoist()
-    return lambda *args: structure.unflatten(graph(*jax.tree.leaves(args)))
+    return graph.hoist().as_function(structure)

@@ -18,10 +18,17 @@ from .structure import FLAT
 from .tangents import ELEMENTWISE, REARRANGING
 
 # What XLA can emit inside such a function. It raises on scatter, matrix products, LAPACK, sorts and callbacks.
+_BITS = {"bitcast_convert_type", "shift_left", "shift_right_arithmetic"}
 _LOGIC = {"lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "xor", "is_finite", "clamp", "lt_to", "le_to"}
 _CALLS = {"jit", "while", "scan", "cond", "custom_jvp_call", "closed_call", "optimization_barrier"}
 _ALLOWED = (
-    ELEMENTWISE | REARRANGING | FLAT | _LOGIC | _CALLS | {"gather", "iota", "pad", "split", "unstack", "any_lane"}
+    ELEMENTWISE
+    | REARRANGING
+    | FLAT
+    | _BITS
+    | _LOGIC
+    | _CALLS
+    | {"gather", "iota", "pad", "split", "unstack", "any_lane"}
 )
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and"}
 _LONGEST_REDUCTION, _LARGEST_REDUCTION = 32, 4095  # beyond these XLA builds a tree, or calls a library

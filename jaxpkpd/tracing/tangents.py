@@ -136,7 +136,7 @@ def _push_while(op: Op, values: list[Any], tangents: list[Tangent]) -> Pushed:
         results, derivatives = push(body, [*values[first:carried], *carry[0]], [*tangents[first:carried], *carry[1]])
         return results, _filled(results, derivatives, labels)
 
-    start = values[carried:], _filled(values[carried:], tangents[carried:], labels)
+    start: Pushed = values[carried:], _filled(values[carried:], tangents[carried:], labels)
     return lax.while_loop(lambda carry: test(*values[:first], *carry[0])[0], step, start)
 
 
@@ -152,8 +152,8 @@ def _push_scan(op: Op, values: list[Any], tangents: list[Tangent]) -> Pushed:
         )
         return (results[:size], _filled(results, derivatives, labels)), (results[size:], derivatives[size:])
 
-    start = values[first:end], _filled(values[first:end], tangents[first:end], labels)
-    rows = values[end:], tangents[end:]
+    start: Pushed = values[first:end], _filled(values[first:end], tangents[first:end], labels)
+    rows: Pushed = values[end:], tangents[end:]
     last, stacked = lax.scan(step, start, rows, length=op.params["length"], reverse=op.params["reverse"])
     return [*last[0], *stacked[0]], [*last[1], *stacked[1]]
 
