@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from .expressions import power as power
     from .individual.fit import fit as fit
     from .individual.loss import objective as objective
+    from .individual.profile import Profile as Profile
+    from .individual.profile import profile as profile
+    from .individual.resampling import Bootstrap as Bootstrap
+    from .individual.resampling import bootstrap as bootstrap
+    from .individual.resampling import compare as compare
     from .individual.result import Fit as Fit
     from .individual.simulate import Simulation as Simulation
     from .individual.simulate import simulate as simulate
@@ -30,10 +35,18 @@ if TYPE_CHECKING:
     from .model.library import library as library
     from .model.parameter import Parameter as Parameter
     from .model.parameter import per_subject as per_subject
+    from .model.priors import BetaPrior as BetaPrior
+    from .model.priors import GammaPrior as GammaPrior
+    from .model.priors import JointNormalPrior as JointNormalPrior
     from .model.priors import LogNormalPrior as LogNormalPrior
     from .model.priors import NormalPrior as NormalPrior
-    from .objective.observation import LogNormal as LogNormal
-    from .objective.observation import Normal as Normal
+    from .model.priors import UniformPrior as UniformPrior
+    from .objective.continuous import LogNormal as LogNormal
+    from .objective.continuous import Normal as Normal
+    from .objective.continuous import StudentT as StudentT
+    from .objective.counts import Binomial as Binomial
+    from .objective.counts import LogDensity as LogDensity
+    from .objective.counts import Poisson as Poisson
     from .optimise.lbfgs import LBFGS as LBFGS
     from .optimise.levenberg import LevenbergMarquardt as LevenbergMarquardt
     from .solve.settings import Solver as Solver
@@ -48,6 +61,8 @@ _HOMES = {
     "expressions": ("power",),
     "individual.fit": ("fit",),
     "individual.loss": ("objective",),
+    "individual.profile": ("Profile", "profile"),
+    "individual.resampling": ("Bootstrap", "bootstrap", "compare"),
     "individual.result": ("Fit",),
     "individual.simulate": ("Simulation", "simulate"),
     "individual.virtual": ("virtual_population",),
@@ -55,8 +70,9 @@ _HOMES = {
     "model.equations": ("from_equations",),
     "model.library": ("library",),
     "model.parameter": ("Parameter", "per_subject"),
-    "model.priors": ("LogNormalPrior", "NormalPrior"),
-    "objective.observation": ("LogNormal", "Normal"),
+    "model.priors": ("BetaPrior", "GammaPrior", "JointNormalPrior", "LogNormalPrior", "NormalPrior", "UniformPrior"),
+    "objective.continuous": ("LogNormal", "Normal", "StudentT"),
+    "objective.counts": ("Binomial", "LogDensity", "Poisson"),
     "optimise.lbfgs": ("LBFGS",),
     "optimise.levenberg": ("LevenbergMarquardt",),
     "solve.settings": ("Solver",),

@@ -57,6 +57,11 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.sum(a * jnp.broadcast_to(b, a.shape), axis=-1)
 
 
+def product(*matrices: Array) -> Array:
+    """`a @ b @ ...`."""
+    return functools.reduce(lambda a, b: jnp.sum(a[:, None, :] * b.T[None], axis=-1), matrices)
+
+
 def outer(a: Array, b: Array) -> Array:
     return a[:, None] * b[None, :]
 

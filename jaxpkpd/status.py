@@ -16,7 +16,6 @@ class Status(enum.IntEnum):
     # The estimate stands, with a caveat.
     AT_LOWER_BOUND = enum.auto()
     AT_UPPER_BOUND = enum.auto()
-    FIXED = enum.auto()
     NO_STANDARD_ERROR = enum.auto()
     NOT_DETERMINED = enum.auto()
     RUNS_TO_ZERO = enum.auto()
@@ -45,10 +44,9 @@ class Status(enum.IntEnum):
 _MESSAGES = {
     Status.OK: "ok",
     Status.RUNNING: "running",
-    Status.AT_LOWER_BOUND: "at its lower bound",
-    Status.AT_UPPER_BOUND: "at its upper bound",
-    Status.FIXED: "fixed",
-    Status.NO_STANDARD_ERROR: "no standard error: the information matrix is not available",
+    Status.AT_LOWER_BOUND: "at its lower bound: widen the bound if that is plausible, or fix it there",
+    Status.AT_UPPER_BOUND: "at its upper bound: widen the bound if that is plausible, or fix it there",
+    Status.NO_STANDARD_ERROR: "no standard error: the information matrix is not computed for so many parameters",
     Status.NOT_DETERMINED: "not determined by the data: fix it, share it or give it a prior",
     Status.RUNS_TO_ZERO: "no maximum above 0: it runs into that bound; set lower = -inf if it may be negative",
     Status.RUNS_AWAY: "no maximum: the fit improves without end as it moves on; give it a bound or a prior",

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy import optimize
 from scipy.integrate import solve_ivp
 
 TIMES = np.array([0.5, 1, 2, 4, 8, 12, 24, 36, 48, 72, 96, 120, 144])
@@ -89,3 +90,11 @@ def differences(function, x, step=1e-5):
     x = np.asarray(x, float)
     steps = np.diag(step * np.where(x == 0, 1, abs(x)))
     return np.stack([(function(x + h) - np.asarray(function(x - h))) / (2 * h.sum()) for h in steps], axis=-1)
+
+
+def minimum(loss, start):
+    rough = optimize.minimize(
+        loss, start, method="Nelder-Mead", options={"xatol": 1e-9, "fatol": 1e-12, "maxiter": 20000, "maxfev": 20000}
+    )
+    fine = optimize.minimize(loss, rough.x, method="BFGS")
+    return fine if fine.fun < rough.fun else rough

@@ -134,7 +134,7 @@ def test_nothing_computed_is_status_one_and_no_folder(capsys):
         ("0.02", "{ value = 1, prior = { normal = [1] } }", "two numbers"),
         ("0.02", "= 2", "line 6"),
         ("central / V", "central / / V", "[model]: equations, line 1"),
-        ("value = 0.2,", "value = -0.2,", "[observations]: cp: additive is an SD"),
+        ("value = 0.2,", "value = -0.2,", "[observations]: cp: neither the value of additive"),
         ("cp = { add", "cq = { add", '"cq" is observed'),
         ("study.csv", "absent.csv", "absent.csv: No such file"),
         ("[observations]", '[fit]\nmethod = "fast"\n[observations]', 'no method "fast"'),

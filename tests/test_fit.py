@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from reference import ORAL, TIMES, TURNOVER, TYPICAL, differences, integrate, oral
+from reference import ORAL, TIMES, TURNOVER, TYPICAL, differences, integrate, minimum, oral
 from scipy import optimize, stats
 
 import jaxpkpd as pk
@@ -30,13 +30,6 @@ def noisy_curves(seed, subjects=1, spread=0.0):
     rng = np.random.default_rng(seed)
     curves = 10 * np.exp(spread * rng.standard_normal((subjects, 1)) - 0.2 * T)
     return curves + np.hypot(0.05, 0.08 * curves) * rng.standard_normal(curves.shape)
-
-
-def minimum(loss, start):
-    rough = optimize.minimize(
-        loss, start, method="Nelder-Mead", options={"xatol": 1e-9, "fatol": 1e-12, "maxiter": 20000, "maxfev": 20000}
-    )
-    return optimize.minimize(loss, rough.x, method="BFGS")
 
 
 ERRORS = {
@@ -158,11 +151,11 @@ def test_a_closed_bound_is_reached_exactly_and_flagged(optimiser):
     )
     fit = pk.fit(model, table_of(y), observe={"y": pk.Normal(additive=fixed(1.0))}, optimiser=optimiser)
     assert fit["Imax"][0] == 1 and fit["Imax"][1] < 1
-    assert list(fit.to_frame()["status"]) == ["at its upper bound", "ok", "ok", "ok"]
+    assert list(fit.entry_status.ravel()) == [pk.Status.AT_UPPER_BOUND, 0, 0, 0]
     assert fit["IC50"][0] == pytest.approx(
         optimize.curve_fit(lambda _, half: response(1, half), None, y[0], [3], ftol=1e-14)[0][0]
     )
-    assert fit.warnings == ["Imax, subject 0: at its upper bound"]
+    assert fit.warnings[0].startswith("Imax, subject 0: at its upper bound")
 
 
 def test_a_lag_can_leave_its_bound_at_zero():

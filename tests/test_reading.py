@@ -259,7 +259,7 @@ def test_every_way_to_say_which_output_gives_the_same_likelihood(table):
     [
         (LONG, OBSERVE, "a column DVID must say"),
         (LONG | {"DVID": [0, 1, 2, 1, 2]}, {"cp": OBSERVE["cp"]}, 'has "2", which does not pick'),
-        (LONG | {"DV": [0, 9, 0, 1, 1]}, {"cp": pk.LogNormal(0.1)}, "row 2: cp has a log-normal error"),
+        (LONG | {"DV": [0, 9, 0, 1, 1]}, {"cp": pk.LogNormal(0.1)}, "row 2, cp: a log-normal value"),
         ({"TIME": [1], "conc": [1]}, OBSERVE, 'neither a column DV nor one named "cp"'),
     ],
 )

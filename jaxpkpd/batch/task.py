@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..arrays import namespace
+
 LANES = 16  # subjects in one vectorised chunk on a CPU; more fall out of cache, and wait longer for the slowest
 
 
@@ -73,7 +75,11 @@ def take(args: Any, subjects: np.ndarray) -> Any:
     """The arguments of some of the subjects."""
 
     def rows(node: Any) -> Any:
-        return node if isinstance(node, Common) else jax.tree.map(lambda leaf: np.asarray(leaf)[subjects], node)
+        return (
+            node
+            if isinstance(node, Common)
+            else jax.tree.map(lambda leaf: namespace(leaf, subjects).asarray(leaf)[subjects], node)
+        )
 
     return jax.tree.map(rows, args, is_leaf=is_marker)
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import pandas as pd
 
 from ..config.load import Config, load
 from ..individual.fit import fit
+from ..individual.profile import profile
+from ..individual.resampling import bootstrap
 from ..individual.simulate import simulate
 from ..individual.virtual import virtual_population
 from ..model.parameter import take_apart
@@ -57,9 +58,20 @@ def _simulate(config: Config, cores: int | None) -> _Outcome:
 def _fit(config: Config, cores: int | None) -> _Outcome:
     model, observe, options = config.model(), config.observe(), config.fit_options()
     result = fit(model, config.data(), observe=observe, solver=config.solver(), cores=cores, **options)
-    totals = {"log_likelihood": float(np.nansum(result.log_likelihood)), "ofv": float(np.nansum(result.ofv))}
-    files = {"estimates.csv": result.to_frame(), "predictions.csv": result.predictions()}
-    return _Outcome(result, files, {**totals, "seed": None})
+    if failed(result.status).all():
+        return _Outcome(result, {}, {})
+    extras, files = (
+        config.settings.get("fit", {}),
+        {"estimates.csv": result.to_frame(), "predictions.csv": result.predictions()},
+    )
+    seed, profiled = None, profile(result) if extras.get("profile") else None
+    if profiled:
+        files["profile.csv"] = profiled.to_frame()
+    if extras.get("bootstrap"):
+        files["bootstrap.csv"] = bootstrap(result, extras["bootstrap"], seed=(seed := extras.get("seed", 0))).to_frame()
+    if (optima := result.optima())["id"].duplicated().any():
+        files["optima.csv"] = optima
+    return _Outcome(result, files | {"report.html": result.report(profiled)}, {**result.totals(), "seed": seed})
 
 
 def run(command: str, config_path: Path, data_path: Path | None, out: Path, cores: int | None) -> bool:

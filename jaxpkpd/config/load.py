@@ -18,15 +18,24 @@ from ..model.base import Model
 from ..model.equations import from_equations
 from ..model.library import library
 from ..model.parameter import Parameter
-from ..model.priors import LogNormalPrior, NormalPrior
-from ..objective.observation import LogNormal, Normal, Observation
+from ..model.priors import BetaPrior, GammaPrior, JointNormalPrior, LogNormalPrior, NormalPrior, UniformPrior
+from ..objective.continuous import LogNormal, Normal, StudentT
+from ..objective.counts import Binomial, Poisson
+from ..objective.observation import Observation
 from ..optimise.lbfgs import LBFGS
 from ..optimise.levenberg import LevenbergMarquardt
 from ..solve.settings import Solver
 from .schema import check
 
 MAX_BYTES, MAX_TIMES = 10_000_000, 10_000_000
-_PRIORS: dict[str, Any] = {"normal": NormalPrior, "lognormal": LogNormalPrior}
+_PRIORS: dict[str, Any] = {
+    "normal": NormalPrior,
+    "lognormal": LogNormalPrior,
+    "gamma": GammaPrior,
+    "beta": BetaPrior,
+    "uniform": UniformPrior,
+}
+_EXCLUDED_BY = {"lognormal": {"additive", "proportional", "power", "df"}, "df": {"correlation_time"}}
 _OPTIMISERS = {"levenberg-marquardt": LevenbergMarquardt, "lbfgs": LBFGS}
 
 
@@ -49,6 +58,14 @@ class Config:
     def model(self) -> Model:
         with self._section("parameters") as section:
             parameters: dict[str, Any] = {name: _parameter(name, given) for name, given in section.items()}
+            for joint in self.settings.get("priors", []):
+                prior = JointNormalPrior(joint.get("centre", {}), joint.get("covariance", []), joint.get("log", False))
+                for name in prior.centre:
+                    if name not in parameters or parameters[name].prior:
+                        raise InputError(
+                            f"{name} is in a joint prior, so it must be listed here, without another prior"
+                        )
+                    parameters[name] = dataclasses.replace(parameters[name], prior=prior)
         with self._section("model", required=True) as section:
             if names := section.pop("name", None):
                 if taken := parameters.keys() & {"drive", "transits", "equations"}:
@@ -81,6 +98,7 @@ class Config:
 
     def fit_options(self) -> dict[str, Any]:
         with self._section("fit") as section:
+            section = {key: value for key, value in section.items() if key not in ("profile", "bootstrap", "seed")}
             limits = {key: section.pop(key) for key in ("max_iterations", "tolerance") if key in section}
             if (name := section.pop("optimiser", "levenberg-marquardt")) not in _OPTIMISERS:
                 raise InputError(f'there is no optimiser "{name}"{suggest(name, _OPTIMISERS)}')
@@ -107,7 +125,7 @@ def load(path: Path, data_path: Path | None = None) -> Config:
 
 def _parameter(name: str, given: Any) -> Parameter:
     settings = dict(given) if isinstance(given, dict) else {"value": given}
-    if not np.isfinite(settings.get("value", np.nan)):
+    if not np.isfinite(settings.get("value", 0.0)):
         raise InputError(f"{name} needs a finite value")
     if "prior" in settings:
         (kind, numbers), *others = settings["prior"].items() or [("", [])]
@@ -122,11 +140,24 @@ def _parameter(name: str, given: Any) -> Parameter:
 
 
 def _observation(output: str, given: dict[str, Any]) -> Observation:
-    sds = {kind: _parameter(f"{kind}({output})", sd) for kind, sd in given.items()}
     try:
-        if "lognormal" in sds and len(sds) > 1:
-            raise InputError("a log-normal error cannot be combined with another")
-        return LogNormal(sds["lognormal"]) if "lognormal" in sds else Normal(**sds)
+        if "binomial" in given or given.get("poisson"):
+            if len(given) > 1:
+                raise InputError("a count takes no other setting")
+            return Binomial(given["binomial"]) if "binomial" in given else Poisson()
+        terms: dict[str, Any] = {key: _parameter(key, value) for key, value in given.items() if key != "poisson"}
+        if unset := [key for key, term in terms.items() if term.value is None]:
+            raise InputError(f"{unset[0]} needs a value")
+        kind = "lognormal" if "lognormal" in terms else "df" if "df" in terms else None
+        if kind and (clash := terms.keys() & _EXCLUDED_BY[kind]):
+            raise InputError(f"{kind} cannot be combined with {min(clash)}")
+        if kind == "lognormal":
+            return LogNormal(terms.pop("lognormal"), **terms)
+        return (
+            StudentT(**terms | {"df": terms["df"] if isinstance(given["df"], dict) else given["df"]})
+            if kind
+            else Normal(**terms)
+        )
     except InputError as error:
         raise InputError(f"{output}: {error}") from None
 

@@ -36,7 +36,14 @@ SCHEMA = {
     "data": str,
     "model": {"equations": str, "name": either(str, [str]), "drive": str, "transits": int},
     "parameters": Each(PARAMETER),
-    "observations": Each(dict.fromkeys(("additive", "proportional", "lognormal"), PARAMETER)),
+    "observations": Each(
+        {
+            **dict.fromkeys(("additive", "proportional", "lognormal", "power", "correlation_time", "df"), PARAMETER),
+            "binomial": either(int, str),
+            "poisson": bool,
+        }
+    ),
+    "priors": [{"centre": Each(float), "covariance": [[float]], "log": bool}],
     "records": {
         "columns": Each(either(str, [str])),
         "ignore": [str],
@@ -72,6 +79,10 @@ SCHEMA = {
         "max_iterations": int,
         "tolerance": float,
         "information": str,
+        "checks": bool,
+        "profile": bool,
+        "bootstrap": int,
+        "seed": int,
     },
 }
 _WORDS = {

@@ -1,7 +1,6 @@
 """`fit`: maximum likelihood and MAP estimates, per subject or pooled."""
 
-import dataclasses
-import math
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,24 +11,22 @@ from ..arrays import namespace
 from ..batch.driver import with_retries
 from ..batch.traced import in_float64
 from ..data.dataset import Data
-from ..errors import InputError, suggest
 from ..model.base import Model
 from ..objective.likelihood import Likelihood, Problem
 from ..objective.observation import Observation
-from ..optimise.lbfgs import LBFGS
-from ..optimise.levenberg import LevenbergMarquardt
 from ..optimise.search import Optimiser
 from ..report.tables import describe_ways
 from ..solve.settings import Solver
 from ..status import Status, failed
+from .baseline import baseline_shift
 from .implicit import differentiable
-from .optimum import Finder, Optimum
-from .problem import Study, assemble
+from .multistart import Rivals, from_many_starts
+from .optimum import Optimum
+from .problem import Settings, Study, assemble
 from .result import Description, Fit
 from .summary import Summary, degrees_of_freedom, summarise
 
-METHODS, INFORMATION = ("individual", "pooled"), ("expected", "observed")
-MAX_STARTS = 1_000
+DEFAULT_STARTS = 8
 
 
 def fit(
@@ -38,9 +35,10 @@ def fit(
     *,
     observe: Mapping[str, Observation],
     method: str = "individual",
-    starts: int = 1,
+    starts: int | None = None,
     optimiser: Optimiser | None = None,
     information: str = "expected",
+    checks: bool = True,
     solver: Solver | None = None,
     cores: int | None = None,
     progress: bool = True,
@@ -48,11 +46,13 @@ def fit(
     """Estimate the parameters that are not fixed: by maximum likelihood, or as the MAP where they have priors.
 
     Args:
-        observe: An error model for each observed output, in DVID order.
+        observe: An observation model for each observed output, in DVID order.
         method: `"individual"` gives each subject its own value of all that is not `shared`; `"pooled"` shares all.
-        starts: How many starting points to try, keeping the best result. The first is the model's own values.
+        starts: How many starting points to try, the first being the model's own values. By default 8, or 1 for a
+            model with many weights.
         optimiser: `LevenbergMarquardt()` or `LBFGS()`.
-        information: Whether standard errors come from the `"expected"` or the `"observed"` information.
+        information: What the standard errors come from: `"expected"`, `"observed"` or `"sandwich"`.
+        checks: Test the residuals and the assumed initial values; see `Fit.warnings`.
         solver, cores, progress: As for `simulate`.
 
     A subject that cannot be fitted gets NaN and a status. Works under `jit`, `vmap` and `grad`.
@@ -63,102 +63,107 @@ def fit(
     >>> pk.fit(model, data, observe={"y": pk.Normal(additive=0.2)})["k"].round(3)
     array([0.512])
     """
-    for name, value, allowed in (("method", method, METHODS), ("information", information, INFORMATION)):
-        if value not in allowed:
-            raise InputError(f'there is no {name} "{value}"{suggest(value, allowed)}')
-    if not isinstance(starts, int) or not 1 <= starts <= MAX_STARTS:
-        raise InputError(f"starts must be a whole number from 1 to {MAX_STARTS}, not {starts!r}")
-    if not isinstance(optimiser, Optimiser | None):
-        raise InputError(f"optimiser must be LevenbergMarquardt() or LBFGS(), not {optimiser!r}")
-    study = assemble(model, data, observe, solver, method == "pooled", cores, progress)
-    joint = any(study.parts.settings[i].shared or method == "pooled" for i in study.estimated)
+    study = assemble(
+        model, data, observe, Settings(method, starts, optimiser, information, checks, solver, cores, progress)
+    )
+    starts = starts or (1 if study.likelihoods[0].program.way.has_adjoint or study.is_error.all() else DEFAULT_STARTS)
+    if not all(observation.has_fisher for observation in observe.values()):
+        information = "observed sandwich" if information == "sandwich" else "observed"
+    # Where all is shared, a sandwich can allow for a subject's observations going together.
+    clusters = len(data) if "sandwich" in information and method == "pooled" and len(data) > len(study.shared) else 0
 
-    def find_and_summarise(likelihood: Likelihood, problem: Problem) -> tuple[Optimum, Summary]:
-        finder = Finder(study.driver, likelihood, _tuned(optimiser, likelihood), joint, starts, study.traced)
-        optimum = differentiable(finder, problem) if study.traced else finder(problem)
-        return optimum, summarise(study.driver.quiet(), likelihood, problem, optimum, joint, information == "observed")
+    def run(likelihood: Likelihood, problem: Problem) -> tuple[Optimum, Rivals | None, Summary]:
+        finder = study.finder(likelihood)
 
-    def run(likelihood: Likelihood, problem: Problem) -> tuple[Optimum, Summary]:
-        return in_float64(lambda problem: find_and_summarise(likelihood, problem), problem)
+        def search(problem: Problem) -> tuple[Optimum, Rivals | None]:
+            return (
+                (finder(problem), None) if starts == 1 else from_many_starts(finder, problem, starts, ~study.is_error)
+            )
 
-    def stalled(results: tuple[Optimum, Summary]) -> Any:
-        gave_up = results[0].out_of_steps & ((results[0].status == Status.NOT_CONVERGED) | failed(results[0].status))
-        return gave_up | (joint & gave_up.any())
+        optimum, rivals = differentiable(search, finder, problem) if study.traced else search(problem)
+        return (
+            optimum,
+            rivals,
+            summarise(study.driver.quiet(), likelihood, problem, optimum, finder.joint, information, clusters),
+        )
 
     with np.errstate(all="ignore"):  # a failed subject's NaNs are expected
-        (optimum, summary), used = with_retries(run, study.likelihoods, study.problem, stalled)
-        way = describe_ways([likelihood.program.way.name for likelihood in study.likelihoods], used)
-        return _result(study, model, data, optimum, summary, way, method, joint)
-
-
-def _tuned(optimiser: Optimiser | None, likelihood: Likelihood) -> Optimiser:
-    way = likelihood.program.way
-    if way.has_adjoint and isinstance(optimiser, LevenbergMarquardt):
-        raise InputError(
-            'Levenberg-Marquardt needs forward sensitivities, not an adjoint; use LBFGS(), or Solver("fused")'
+        results, used = with_retries(
+            lambda likelihood, problem: in_float64(functools.partial(run, likelihood), problem),
+            study.likelihoods,
+            study.problem,
+            stalled=lambda results: study.finder(study.likelihoods[0]).stalled(results[0]),
         )
-    optimiser = optimiser or (LBFGS() if way.has_adjoint else LevenbergMarquardt())
-    return dataclasses.replace(optimiser, tolerance=optimiser.tolerance or way.precision)
+        way = describe_ways([likelihood.program.way.name for likelihood in study.likelihoods], used)
+        return _result(study, (model, data, observe), *results, way, clusters)
 
 
-def _result(
-    study: Study, model: Model, data: Data, optimum: Optimum, summary: Summary, way: str, method: str, joint: bool
-) -> Fit:
-    """Apply what needs all subjects at once: the degrees of freedom, and each subject's last word."""
-    xp, parts, space = namespace(optimum, summary), study.parts, study.problem.space
-    shapes = [np.shape(value)[setting.per_subject :] for value, setting in zip(parts.values, parts.settings)]
-    entries = [i for i in study.estimated for _ in range(math.prod(shapes[i]))]
-    is_sd = np.array([study.is_sd[i] for i in entries], bool)
-    shared = np.array([parts.settings[i].shared or method == "pooled" for i in entries], bool)
-    own_sd, constants = bool((is_sd & ~shared).any()), study.likelihoods[0].program.constants
-
-    counts, left = degrees_of_freedom(summary, study.counts, shared, is_sd)
-    by_subject = np.append(~shared, [not shared.all()] * len(constants)).astype(bool) & own_sd
-    n, df = (xp.where(by_subject, each[:-1, None], each[-1]) + 0 * summary.status for each in (counts, left))
-    too_few = is_sd.any() & ((left[:-1] if own_sd else left[-1]) < 1e-6)
-    status = optimum.status
+def _verdicts(study: Study, optimum: Optimum, summary: Summary, too_few: Any) -> tuple[Any, Any]:
+    """The status of each subject, and of each of its entries."""
+    xp, status = namespace(optimum, summary), optimum.status
     status = xp.where(
         too_few & (~failed(status) | (status == Status.SD_COLLAPSED)), Status.TOO_FEW_OBSERVATIONS, status
     )
     status = xp.where(study.counts == 0, Status.NO_OBSERVATIONS, status)
-    row_status = xp.where(
-        failed(status)[:, None] | (status == Status.NOT_CONVERGED)[:, None], status[:, None], summary.status
+    entries = xp.where((failed(status) | (status == Status.NOT_CONVERGED))[:, None], status[:, None], summary.status)
+    no_maximum = ((entries == Status.RUNS_TO_ZERO) | (entries == Status.RUNS_AWAY)).any(axis=1)
+    return xp.where((status == Status.OK) & no_maximum, Status.NO_MAXIMUM, status).astype(np.int32), entries.astype(
+        np.int32
     )
-    no_maximum = (row_status == Status.RUNS_TO_ZERO) | (row_status == Status.RUNS_AWAY)
-    status = xp.where((status == Status.OK) & no_maximum.any(axis=1), Status.NO_MAXIMUM, status)
+
+
+def _result(
+    study: Study, inputs: Any, optimum: Optimum, rivals: Rivals | None, summary: Summary, way: str, clusters: int
+) -> Fit:
+    """Apply what needs all subjects at once: the degrees of freedom, and each subject's last word."""
+    (model, data, observe), xp, parts = inputs, namespace(optimum, summary), study.parts
+    size, constants = len(study.shared) - study.releases, study.likelihoods[0].program.constants
+    shown = np.r_[:size, len(study.shared) : len(study.shared) + len(constants)]
+    has_sd, own_sd = study.is_sd.any(), (study.is_sd & ~study.shared).any()
+
+    counts, left = degrees_of_freedom(summary, study.counts, study.shared[None], study.is_error)
+    by_subject = np.append(~study.shared[:size], [not study.shared[:size].all()] * len(constants)).astype(bool) & own_sd
+    n, df = (xp.where(by_subject[None], each[:-1, None], each[-1]) for each in (counts, left))
+    is_small_sample = has_sd or study.settings.information == "sandwich"
+    inflation = xp.sqrt(n / df) if is_small_sample and not clusters else xp.ones_like(df)
+    status, entry_status = _verdicts(study, optimum, summary, has_sd & ((left[:-1] if own_sd else left[-1]) < 1e-6))
 
     def unless_failed(array: Any) -> Any:
         return xp.where(failed(status).reshape(-1, *[1] * (array.ndim - 1)), np.nan, array)
 
-    inflation = xp.sqrt(n / df) if is_sd.any() else xp.ones_like(df)
-    size, records = len(entries), data.time.shape[1]
     scaled = inflation[:, :size, None] * inflation[:, None, :size]
     return Fit(
-        entries=unless_failed(summary.estimate),
-        entry_se=xp.where(row_status == Status.OK, summary.se * inflation, np.nan),
-        entry_status=row_status.astype(np.int32),
-        df=df if is_sd.any() else xp.full_like(df, np.inf),
-        covariance=jax.tree.map(lambda it: unless_failed(it * scaled), summary.covariance),
-        status=status.astype(np.int32),
+        entries=unless_failed(summary.estimate[:, shown]),
+        entry_se=xp.where(entry_status[:, shown] == Status.OK, summary.se[:, shown] * inflation, np.nan),
+        entry_status=entry_status[:, shown],
+        n=n,
+        df=xp.full_like(df, clusters - 1) if clusters else df if is_small_sample else xp.full_like(df, np.inf),
+        spare=left[:-1],
+        point=optimum.point,
+        point_covariance=jax.tree.map(lambda it: unless_failed(it[:, :size, :size] * scaled), summary.covariance),
+        status=status,
         log_likelihood=unless_failed(summary.log_likelihood),
         objective=unless_failed(optimum.found.value),
         iterations=optimum.iterations,
-        predicted=[unless_failed(column[:, :records]) for column in summary.predicted],
-        weighted_residual=[unless_failed(column[:, :records]) for column in summary.weighted_residual],
+        predicted=[unless_failed(column[:, : data.time.shape[1]]) for column in summary.predicted],
+        weighted_residual=[unless_failed(column[:, : data.time.shape[1]]) for column in summary.weighted_residual],
         measured=study.measured,
-        bounds=(space.scale, space.low, space.high),
+        space=study.problem.space,
+        rivals=rivals,
+        baseline_shift=baseline_shift(study, optimum, summary, counts, left) if study.releases else None,
         values=parts.values,
         initial_model=model,
+        observations=tuple(observe.values()),
         data=data,
         description=Description(
             names=tuple(parts.names),
-            shapes=tuple(shapes),
+            shapes=tuple(np.shape(value)[it.per_subject :] for value, it in zip(parts.values, parts.settings)),
             estimated=study.estimated,
-            shared=tuple(shared.tolist()),
+            shared=tuple(study.shared[:size].tolist()),
+            is_sd=tuple(study.is_sd[:size].tolist()),
             constants=constants,
-            outputs=study.likelihoods[0].names,
-            method=method,
+            outputs=tuple(observe),
             way=way,
-            omega_unused=method == "pooled" and any(parts.settings[i].omega is not None for i in study.estimated),
+            settings=study.settings,
         ),
     )

@@ -11,10 +11,11 @@ from ..arrays import namespace
 from ..batch.driver import with_retries
 from ..data.dataset import Data
 from ..model.base import Model
+from ..model.parameter import require_values, take_apart
 from ..objective.observation import Observation
 from ..solve.settings import Solver
 from ..status import Status
-from .problem import assemble
+from .problem import Settings, assemble
 
 
 def _penalty(space: Any, counted: Array) -> Array:
@@ -30,7 +31,7 @@ def objective(
     cores: int | None = None,
     progress: bool = True,
 ) -> Any:
-    """Minus the log-likelihood of all subjects at the model's values, plus ½ z² for each prior.
+    """Minus the log-likelihood of all subjects at the model's values, less the log priors without their constants.
 
     A prior counts once for each subject, or once in all if its parameter is shared. The result is NaN if a
     subject cannot be solved; `simulate` says why. Works under `jit`, `vmap`, `grad`, `jvp` and `hessian`, and
@@ -41,7 +42,8 @@ def objective(
     >>> round(float(pk.objective(model, data, observe={"y": pk.Normal(additive=4.0)})), 6)
     2.336483
     """
-    study = assemble(model, data, observe, solver, False, cores, progress)
+    require_values(take_apart(model))
+    study = assemble(model, data, observe, Settings(solver=solver, cores=cores, progress=progress))
     (misfit, _), _ = with_retries(
         lambda likelihood, problem: study.driver.map(likelihood, *problem),
         study.likelihoods,

@@ -1,4 +1,8 @@
-"""Finding every subject's optimum: each alone, or jointly through shared parameters, from one start or several."""
+"""Finding optima: each subject's alone, or a study's jointly through its shared parameters.
+
+A problem's rows are subjects. They come in groups that share parameters: of one, or of the whole study. Other
+starts, the points of a profile and the replicates of a bootstrap are just more groups in the same batch.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -10,13 +14,13 @@ from jax import Array
 
 from ..arrays import dot, namespace
 from ..batch.driver import Driver, repeat
-from ..objective.likelihood import Evaluation, Likelihood, Problem, with_prior
+from ..batch.task import put, take
+from ..objective.likelihood import Evaluation, Likelihood, Problem
 from ..objective.space import Space
-from ..optimise.information import eliminate, inside_bounds
+from ..optimise.information import eliminate, movable
 from ..optimise.search import Optimiser, Search, diagonal
 from ..status import Status, failed
 
-_START_SEED = 0
 _WANDERED = 8.0  # in the coordinates of the space: a factor of 3,000 on the log scale
 
 
@@ -39,15 +43,15 @@ class _OwnParameters:
         return self.optimiser.start(problem.space.start, not self.likelihood.program.way.has_adjoint)
 
     def step(self, search: Search, problem: Problem) -> Search:
-        found = self.likelihood.evaluate(search.trial, problem)
-        return self.optimiser.update(search, found, problem.space, ~problem.space.shared)
+        found, space = self.likelihood.evaluate(search.trial, problem), problem.space
+        return self.optimiser.update(search, found, space, ~space.shared & ~space.held)
 
 
 def _profiled(point: Array, found: Evaluation, space: Space) -> Evaluation:
     """A subject's objective as a function of the shared parameters alone, with its own at their optimum."""
     if found.fisher is None:
         return found
-    blocks = eliminate(found.fisher, ~space.shared & inside_bounds(point, space), space.shared)
+    blocks = eliminate(found.fisher, ~space.shared & movable(point, space), space.shared)
     # An own parameter that is still far from rest by its own curvature has run to an open end, and cannot follow.
     settled = space.shared | (abs(found.gradient) < 1e-2 * diagonal(found.fisher))
     return found._replace(gradient=dot(blocks.response.T, jnp.where(settled, found.gradient, 0.0)), fisher=blocks.schur)
@@ -58,21 +62,22 @@ class _SharedStep:
     optimiser: Optimiser
 
     def __call__(self, search: Search, found: Evaluation, space: Space) -> Search:
-        return self.optimiser.update(search, with_prior(found, space, search.trial, space.shared), space, space.shared)
+        found = found.plus(*space.penalty(search.trial, space.shared))
+        return self.optimiser.update(search, found, space, space.shared & ~space.held)
+
+
+def _shared_penalty(point: Array, space: Space) -> Any:
+    return space.penalty(point, space.shared)[0]
 
 
 def _choose(condition: Any, chosen: Any, otherwise: Any) -> Any:
-    """By subject, or for all at once if `condition` has one entry."""
+    """Row by row."""
     xp = namespace(condition, chosen, otherwise)
     return jax.tree.map(lambda a, b: xp.where(condition.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, otherwise)
 
 
-def _first_row(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf[:1], tree)
-
-
-def _starting_at(problem: Problem, start: Any) -> Problem:
-    return problem._replace(space=problem.space._replace(start=start))
+def changed(problem: Problem, **entries: Any) -> Problem:
+    return problem._replace(space=problem.space._replace(**entries))
 
 
 def _optimum(search: Search) -> Optimum:
@@ -85,74 +90,76 @@ class Finder:
     likelihood: Likelihood
     optimiser: Optimiser
     joint: bool
-    starts: int
+    size: int  # of a group
     traced: bool
 
-    @property
-    def _estimator(self) -> _OwnParameters:
-        return _OwnParameters(self.likelihood, self.optimiser)
-
     def __call__(self, problem: Problem) -> Optimum:
-        """The best optimum from all starts. The first is the given one, and the rest scatter around it."""
-        if self.starts == 1:
-            return self._from_one_start(problem)
-        space, xp = problem.space, jnp if self.traced else np
-        draws = np.random.default_rng(_START_SEED).standard_normal((self.starts // 2, space.start.shape[1]))
-        offsets = np.concatenate([0 * draws[:1], np.stack([draws, -draws], axis=1).reshape(-1, draws.shape[1])])
-        has_spread = (space.prior_weight > 0) & ~space.prior_on_value
-        spread = xp.minimum(1.5 / xp.where(has_spread, space.prior_weight, 1.5), 1.0)
+        estimator = _OwnParameters(self.likelihood, self.optimiser)
+        return self._jointly(estimator, problem) if self.joint else _optimum(self.driver.iterate(estimator, problem))
 
-        def try_next(carry: tuple[Any, Optimum]) -> tuple[Any, Optimum]:
-            k, best = carry
-            start = xp.clip(space.start + spread * xp.asarray(offsets)[k][None], space.lower, space.upper)
-            new = self._from_one_start(_starting_at(problem, start))
-            better = (k == 0) | (self._score(new, space) < self._score(best, space) - 1e-6)
-            return k + 1, _choose(better, new, best)
+    def rows(self, groups: Any) -> Any:
+        return (groups[:, None] * self.size + np.arange(self.size)[None]).ravel()
 
-        empty = _optimum(self.driver.init(self._estimator, problem))
-        return repeat(lambda carry: carry[0] < self.starts, try_next, (np.int32(0), empty), self.traced)[1]
+    def by_group(self, array: Any) -> Any:
+        return array.reshape(len(array) // self.size, self.size, *array.shape[1:])
 
-    def _score(self, optimum: Optimum, space: Space) -> Any:
-        xp = namespace(optimum)
-        value = xp.where(failed(optimum.status) | (optimum.status == Status.RUNNING), np.inf, optimum.found.value)
-        if not self.joint:
-            return value
-        return value.sum() + self.driver.quiet().map(_shared_penalty, *_first_row((optimum.point, space)))
+    def leaders(self, tree: Any) -> Any:
+        """The first row of each group."""
+        return jax.tree.map(lambda leaf: leaf[:: self.size], tree)
 
-    def _from_one_start(self, problem: Problem) -> Optimum:
-        if self.joint:
-            return self._jointly(problem)
-        return _optimum(self.driver.iterate(self._estimator, problem))
+    def score(self, optimum: Optimum, space: Space) -> Any:
+        """Each group's whole objective; infinite if it failed."""
+        value = self.by_group(namespace(optimum).where(failed(optimum.status), np.inf, optimum.found.value)).sum(axis=1)
+        return value + self.shared_penalty(*self.leaders((optimum.point, space)))
 
-    def _jointly(self, problem: Problem) -> Optimum:
+    def shared_penalty(self, point: Any, space: Space) -> Any:
+        return self.driver.quiet().map(_shared_penalty, point, space) if self.joint else 0.0
+
+    def stalled(self, optimum: Optimum) -> Any:
+        """The rows of the groups that a stiff solver may help."""
+        gave_up = optimum.out_of_steps & ((optimum.status == Status.NOT_CONVERGED) | failed(optimum.status))
+        return self.by_group(gave_up).any(axis=1).repeat(self.size)
+
+    def _jointly(self, estimator: _OwnParameters, problem: Problem) -> Optimum:
         """Search the shared parameters, fitting each subject's own afresh at every trial.
 
         Each subject then has its own damping and bounds, and one that is hard to fit does not slow the others.
         """
-        driver, space, xp = self.driver.quiet(), problem.space, jnp if self.traced else np
+        driver, xp = self.driver.quiet(), jnp if self.traced else np
 
-        def step(carry: tuple[Search, Optimum]) -> tuple[Search, Optimum]:
-            outer, best = carry
+        def step(outer: Search, best: Optimum, problem: Problem) -> tuple[Search, Optimum]:
+            space = problem.space
             resumes = xp.all(space.shared | (abs(best.point - space.start) < _WANDERED), axis=1)
-            start = xp.where(space.shared, outer.trial, _choose(resumes, best.point, space.start))
-            inner = _optimum(driver.iterate(self._estimator, _starting_at(problem, start)))
+            start = xp.where(space.shared, outer.trial.repeat(self.size, 0), _choose(resumes, best.point, space.start))
+            inner = _optimum(driver.iterate(estimator, changed(problem, start=start)))
             each = driver.map(_profiled, inner.point, inner.found, space)
-            worst = xp.max(xp.where(failed(inner.status) & (inner.status != Status.SD_COLLAPSED), inner.status, 0))
-            sums = jax.tree.map(lambda leaf: leaf.sum(axis=0)[None], each)
-            whole = sums._replace(collapsed=sums.collapsed > 0, status=worst[None].astype(np.int32))
-            outer = driver.map(_SharedStep(self.optimiser), outer, whole, _first_row(space))
-            bar.update(not self.traced)
-            return outer, _choose(outer.accepted | (outer.iterations == 1), inner, best)
+            sums = jax.tree.map(lambda leaf: self.by_group(leaf).sum(axis=1), each)
+            failures = xp.where(failed(inner.status) & (inner.status != Status.SD_COLLAPSED), inner.status, 0)
+            whole = sums._replace(
+                collapsed=sums.collapsed > 0, status=self.by_group(failures).max(axis=1).astype(np.int32)
+            )
+            outer = driver.map(_SharedStep(self.optimiser), outer, whole, self.leaders(space))
+            return outer, _choose((outer.accepted | (outer.iterations == 1)).repeat(self.size), inner, best)
 
-        initial = driver.init(self._estimator, problem)
+        def step_the_running(carry: tuple[Search, Optimum]) -> tuple[Search, Optimum]:
+            (outer, best), running = carry, carry[0].status == Status.RUNNING
+            if self.traced:
+                new_outer, new_best = step(outer, best, problem)
+                return _choose(running, new_outer, outer), _choose(running.repeat(self.size), new_best, best)
+            rows = self.rows(groups := np.flatnonzero(running))
+            new_outer, new_best = step(take(outer, groups), *take((best, problem), rows))
+            put(outer, groups, new_outer)
+            put(best, rows, new_best)
+            bar.update()
+            return carry
+
+        initial = driver.init(estimator, problem)
         with self.driver.bar(None, " joint steps") as bar:
-            carry = _first_row(initial), _optimum(initial)
-            outer, best = repeat(lambda carry: carry[0].status[0] == Status.RUNNING, step, carry, self.traced)
-        by_outer = xp.where(failed(outer.status), np.int32(Status.ANOTHER_SUBJECT_FAILED), outer.status)
-        status = xp.where(failed(best.status) | (outer.status == Status.OK), best.status, by_outer)
-        iterations = xp.broadcast_to(outer.iterations, status.shape)
-        return best._replace(status=status, iterations=iterations, out_of_steps=best.out_of_steps | outer.out_of_steps)
-
-
-def _shared_penalty(point: Array, space: Space) -> Any:
-    return space.penalty(point, space.shared)[0]
+            carry = jax.tree.map(xp.array, (self.leaders(initial), _optimum(initial)))
+            outer, best = repeat(
+                lambda it: (it[0].status == Status.RUNNING).any(), step_the_running, carry, self.traced
+            )
+        verdict, iterations, out_of_steps = (it.repeat(self.size) for it in _optimum(outer)[2:])
+        by_outer = xp.where(failed(verdict), np.int32(Status.ANOTHER_SUBJECT_FAILED), verdict)
+        status = xp.where(failed(best.status) | (verdict == Status.OK), best.status, by_outer)
+        return Optimum(best.point, best.found, status, iterations, best.out_of_steps | out_of_steps)

@@ -3,37 +3,44 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from ..arrays import is_traced, namespace
 from ..data.dataset import Data, decode_ids
-from ..errors import suggest
+from ..errors import InputError, suggest
 from ..model.base import Model
 from ..model.parameter import take_apart, with_values
-from ..objective.observation import HALF_LOG_2PI, Measured
-from ..objective.space import LINEAR, LOG, LOGIT
-from ..report.tables import describe_statuses, in_file_order, messages, require_one_data_set
+from ..objective.continuous import HALF_LOG_2PI, Continuous
+from ..objective.counts import Binomial
+from ..objective.observation import Measured, Observation
+from ..objective.space import LINEAR, LOG, LOGIT, Space
+from ..report.tables import in_file_order, messages, require_one_data_set, summary_tables
 from ..status import Status, failed
+from .multistart import Rivals
+from .problem import Settings, Study, assemble
 
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """What a fit's arrays mean."""
+    """What a fit's arrays mean. Its entries are the estimated numbers, then the model's constants."""
 
     names: tuple[str, ...]  # of all parameters
     shapes: tuple[tuple[int, ...], ...]
     estimated: tuple[int, ...]  # positions in `names`
     shared: tuple[bool, ...]  # for each estimated number
+    is_sd: tuple[bool, ...]
     constants: tuple[str, ...]
     outputs: tuple[str, ...]
-    method: str
     way: str
-    omega_unused: bool
+    settings: Settings
 
     def spans(self) -> dict[str, tuple[slice, tuple[int, ...]]]:
         """Where each estimated parameter and each constant lies among the entries, and its shape."""
@@ -43,11 +50,15 @@ class Description:
         return {name: (slice(*edge), shape) for (name, shape), edge in zip(shapes.items(), edges)}
 
     def labels(self) -> list[str]:
-        return [
-            name + (str(list(index)) if index else "")
-            for name, (_, shape) in self.spans().items()
-            for index in np.ndindex(shape)
-        ]
+        spans = self.spans().items()
+        return [name + (str(list(index)) if index else "") for name, (_, shape) in spans for index in np.ndindex(shape)]
+
+
+def quantile(level: float) -> float:
+    """The upper tail's probability point for a two-sided `level`."""
+    if not (isinstance(level, float) and 0 < level < 1):
+        raise InputError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
+    return (1 + level) / 2
 
 
 class Fit(eqx.Module):
@@ -56,42 +67,63 @@ class Fit(eqx.Module):
     Attributes:
         status: Each subject's `Status` code; 0 is success.
         log_likelihood: Each subject's, with all constants and without the priors.
-        objective: What was minimised: minus that, plus ½ z² for each of the subject's own priors.
-        covariance: (subjects, n, n) for the estimated numbers, in the order of `estimates`.
-        iterations: How many times the objective was evaluated.
+        objective: What was minimised: minus that, less the subject's own log priors without their constants.
+        iterations: How many times the objective was evaluated, from the start that won.
     """
 
-    entries: Any  # (subjects, estimated numbers and constants)
+    entries: Any  # (subjects, entries), as are the next four
     entry_se: Any
     entry_status: Any
+    n: Any
     df: Any
-    covariance: Any
+    spare: Any  # each subject's n − p
+    point: Any  # in `space`
+    point_covariance: Any
     status: Any
     log_likelihood: Any
     objective: Any
     iterations: Any
-    predicted: list[Any]
+    predicted: list[Any]  # for each output, (subjects, records)
     weighted_residual: list[Any]
     measured: list[Measured]
-    bounds: tuple[Any, Any, Any]  # the scale, and the lower and upper bounds
+    space: Space
+    rivals: Rivals | None
+    baseline_shift: Any
     values: list[Any]
     initial_model: Model
+    observations: tuple[Observation, ...]
     data: Data
     description: Description = eqx.field(static=True)
 
-    def _by_name(self, entries: Any) -> dict[str, Any]:
+    @property
+    def size(self) -> int:
+        """How many numbers were estimated for a subject."""
+        return len(self.description.shared)
+
+    def by_name(self, entries: Any) -> dict[str, Any]:
         spans = self.description.spans()
         return {name: entries[..., span].reshape(*entries.shape[:-1], *shape) for name, (span, shape) in spans.items()}
 
     @property
     def estimates(self) -> dict[str, Any]:
         """The estimated parameters, and the model's outputs that are constant in time."""
-        return self._by_name(self.entries)
+        return self.by_name(self.entries)
 
     @property
     def se(self) -> dict[str, Any]:
         """Standard errors; NaN for an estimate whose status is not `ok`."""
-        return self._by_name(self.entry_se)
+        return self.by_name(self.entry_se)
+
+    @property
+    def covariance(self) -> Any:
+        """(subjects, n, n) for the estimated numbers, in the order of `estimates`; NaN for those not determined."""
+        slope = self.space.natural(self.point)[1][..., : self.size]
+        slope = namespace(slope).where(self.entry_status[..., : self.size] >= Status.NO_STANDARD_ERROR, np.nan, slope)
+        return (
+            (np.nan if self.point_covariance is None else self.point_covariance)
+            * slope[..., None]
+            * slope[..., None, :]
+        )
 
     @property
     def way(self) -> str:
@@ -122,73 +154,120 @@ class Fit(eqx.Module):
                 own[i] = self[about.names[i]]
         return with_values(self.initial_model, own, common)
 
+    def study(self, data: Data | None = None) -> Study:
+        """The problem that was solved, for the analyses that start from a fit."""
+        require_one_data_set(self.ids)
+        observe = dict(zip(self.description.outputs, self.observations))
+        return assemble(self.initial_model, self.data if data is None else data, observe, self.description.settings)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return decode_ids(self.data.id_bytes)
+
+    @property
+    def counts(self) -> Any:
+        """Each subject's number of observations."""
+        return sum((~namespace(it.value).isnan(it.value)).sum(axis=-1) for it in self.measured)
+
     @property
     def ofv(self) -> Any:
         """Each subject's −2 × log-likelihood without the 2π terms, as NONMEM prints it."""
-        xp = namespace(self.measured)
-        exact = (~xp.isnan(it.value) & (True if it.censoring is None else it.censoring == 0) for it in self.measured)
+        xp, pairs = namespace(self.measured), zip(self.measured, self.observations)
+        densities = (it for it, model in pairs if isinstance(model, Continuous))
+        exact = (~xp.isnan(it.value) & (True if it.censoring is None else it.censoring == 0) for it in densities)
         return -2 * (self.log_likelihood + HALF_LOG_2PI * sum(mask.sum(axis=-1) for mask in exact))
+
+    def totals(self) -> dict[str, float]:
+        """`log_likelihood`, `ofv`, `aic`, `bic`, `parameters` and `observations` over the subjects that were fitted."""
+        fitted, shared = ~failed(np.asarray(self.status)), sum(self.description.shared)
+        log_likelihood, ofv, n = (
+            np.asarray(it)[fitted].sum().item() for it in (self.log_likelihood, self.ofv, self.counts)
+        )
+        k = shared + int(fitted.sum()) * (self.size - shared)
+        criteria = {"aic": 2 * k - 2 * log_likelihood, "bic": k * math.log(max(n, 1)) - 2 * log_likelihood}
+        return {"log_likelihood": log_likelihood, "ofv": ofv, **criteria, "parameters": k, "observations": n}
 
     def intervals(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """Wald limits for each entry, symmetric on the scale of estimation; Student's t if an SD was estimated."""
         estimate, df = np.asarray(self.entries, float), np.asarray(self.df, float)
         padding = [(0, 0)] * (estimate.ndim - 1) + [(0, len(self.description.constants))]
-        scale, low, high = (
-            np.pad(it, padding, constant_values=fill) for it, fill in zip(self.bounds, (LINEAR, -np.inf, np.inf))
-        )
-        half = np.asarray(self.entry_se) * special.stdtrit(df, (1 + level) / 2)
-        with np.errstate(all="ignore"):
-            share = (estimate - low) / (high - low)
-            limits = (
-                np.select(
-                    [scale == LOG, scale == LOGIT],
-                    [
-                        estimate * np.exp(step / estimate),
-                        low
-                        + (high - low) * special.expit(special.logit(share) + step / ((estimate - low) * (1 - share))),
-                    ],
-                    estimate + step,
-                )
-                for step in (-half, half)
-            )
-            lower, upper = (np.clip(limit, low, high) for limit in limits)
-        return lower, upper
+        ranges = (self.space.scale, LINEAR), (self.space.low, -np.inf), (self.space.high, np.inf)
+        scale, low, high = (np.pad(it[..., : self.size], padding, constant_values=fill) for it, fill in ranges)
+        half = np.asarray(self.entry_se) * special.stdtrit(df, quantile(level))
 
-    def _common(self) -> np.ndarray:
+        def limit(step: np.ndarray) -> np.ndarray:
+            share = (estimate - low) / (high - low)
+            logit = low + (high - low) * special.expit(special.logit(share) + step / ((estimate - low) * (1 - share)))
+            moved = np.select(
+                [scale == LOG, scale == LOGIT], [estimate * np.exp(step / estimate), logit], estimate + step
+            )
+            return np.clip(moved, low, high)
+
+        with np.errstate(all="ignore"):
+            return limit(-half), limit(half)
+
+    def common(self) -> np.ndarray:
         """Which entries are the same for all subjects by construction."""
         shared, entries = self.description.shared, np.asarray(self.entries)
         fitted = entries[~failed(np.asarray(self.status)), len(shared) :]
         return np.append(shared, all(shared) & np.all(fitted == fitted[:1], axis=0)).astype(bool) & any(shared)
 
-    def _representative(self) -> int:
+    def representative(self) -> int:
         """The subject whose entries stand for the shared ones: one that was fitted, or else the one that failed."""
         status = np.asarray(self.status)
         return int(np.argmin(np.where(status == Status.NO_OBSERVATIONS, len(Status), status)))
 
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each estimate, with its error, 95% limits and status. `id` is empty for a shared one."""
-        ids, common = decode_ids(self.data.id_bytes), self._common()
+    def table(self, columns: dict[str, Any]) -> pd.DataFrame:
+        """(subjects, entries) arrays as a row for each shared entry, then for each subject's own."""
+        ids, common, one = self.ids, self.common(), self.representative()
         require_one_data_set(ids)
-        lower, upper = self.intervals()
-        columns = {
-            "estimate": self.entries,
-            "se": self.entry_se,
-            "lower": lower,
-            "upper": upper,
-            "status": self.entry_status,
-        }
-        one = self._representative()
         columns = {name: np.concatenate([np.asarray(it)[one : one + 1], it]) for name, it in columns.items()}
         mask = np.concatenate([common[None], np.broadcast_to(~common, (len(ids), len(common)))])
-        labels = np.array(self.description.labels(), object)
-        frame = in_file_order(np.append("", ids), 0, mask, {"parameter": labels, **columns})
+        return in_file_order(
+            np.append("", ids), 0, mask, {"parameter": np.array(self.description.labels(), object), **columns}
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each estimate, with its error, 95% limits and status. `id` is empty for a shared one."""
+        lower, upper = self.intervals()
+        frame = self.table(
+            {"estimate": self.entries, "se": self.entry_se, "lower": lower, "upper": upper, "status": self.entry_status}
+        )
         return frame.assign(status=messages(frame["status"]))
+
+    def derive(self, function: Callable[[dict[str, Any]], Any], level: float = 0.95) -> pd.DataFrame:
+        """A function of the parameters for each subject, with its error by the delta method.
+
+        For example `fit.derive(lambda p: jnp.log(2) * p["V"] / p["CL"])`.
+        """
+        about, spans = self.description, self.description.spans()
+        fixed = {name: self[name] for name in about.names if name not in spans}
+
+        def of_entries(entries: Any, fixed: dict[str, Any]) -> Any:
+            estimated = {
+                name: entries[span].reshape(shape) for name, (span, shape) in spans.items() if name in about.names
+            }
+            return jnp.asarray(function(estimated | fixed), float)
+
+        with jax.enable_x64(True):
+            found = jax.vmap(jax.value_and_grad(of_entries))(self.entries[:, : self.size], fixed)
+            estimate, slopes = map(np.asarray, found)
+        weights = slopes[:, :, None] * slopes[:, None, :]
+        se = np.sqrt(np.where(weights == 0, 0, weights * self.covariance).sum(axis=(1, 2)))
+        half = se * special.stdtrit(np.min(self.df, axis=1), quantile(level))
+        return pd.DataFrame(
+            {"id": self.ids, "estimate": estimate, "se": se, "lower": estimate - half, "upper": estimate + half}
+        )
+
+    def observed(self) -> list[np.ndarray]:
+        """Each output's values on the scale of its prediction: a binomial count is a proportion."""
+        pairs = zip(self.measured, self.observations)
+        return [np.asarray(it.value / it.extra if isinstance(model, Binomial) else it.value) for it, model in pairs]
 
     def predictions(self) -> pd.DataFrame:
         """A row for each observation, in file order, with its prediction, residual, and residual in SDs."""
         observed, predicted, weighted = (
-            np.stack(columns, axis=-1)
-            for columns in ([it.value for it in self.measured], self.predicted, self.weighted_residual)
+            np.stack(it, axis=-1) for it in (self.observed(), self.predicted, self.weighted_residual)
         )
         columns = {
             "time": np.asarray(self.data.time)[..., None],
@@ -204,38 +283,63 @@ class Fit(eqx.Module):
                 name: np.where(censoring == 0, columns[name], np.nan) for name in ("residual", "weighted_residual")
             }
             columns["censored"] = censoring
-        rows = np.asarray(self.data.row)[..., None]
-        return in_file_order(decode_ids(self.data.id_bytes), rows, ~np.isnan(observed), columns)
+        return in_file_order(self.ids, np.asarray(self.data.row)[..., None], ~np.isnan(observed), columns)
+
+    # These modules take a `Fit`, so they are imported when they are used.
 
     @property
     def warnings(self) -> list[str]:
-        """What is wrong with the fit, in words."""
-        ids, status, codes = decode_ids(self.data.id_bytes), np.asarray(self.status), np.asarray(self.entry_status)
-        found = [*self.data.layout.notices, *describe_statuses(np.where(status == Status.NO_MAXIMUM, 0, status), ids)]
-        if self.description.omega_unused:
-            found.append("a pooled fit has no variability between subjects, so omega was not used")
-        codes, one = np.where(codes == status[:, None], Status.OK, codes), self._representative()
-        if (codes == Status.NO_STANDARD_ERROR).any():
-            return [*found, Status.NO_STANDARD_ERROR.message]
-        for label, common, column in zip(self.description.labels(), self._common(), codes.T):
-            found += describe_statuses(*((column[one : one + 1], np.array([""])) if common else (column, ids)), label)
-        return found
+        """What is wrong with the fit, in words, and what to do next."""
+        from .checks import warnings_of
+
+        return warnings_of(self)
+
+    def optima(self) -> pd.DataFrame:
+        """The distinct optima that the starts found: how far each is above the best, and how many starts found it."""
+        from .checks import optima_of
+
+        return optima_of(self)
+
+    def bands(self, times: Sequence[float] | None = None, level: float = 0.95) -> pd.DataFrame:
+        """Each observed output's curve, with confidence and prediction bands, at `times` or on a fine grid."""
+        from .bands import bands_of
+
+        return bands_of(self, np.arange(len(self.data)), times, level)
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the data with fitted curves, observed against predicted, and residuals."""
+        from ..report.figure import to_figure
+        from .plots import fit_charts, residual_charts
+
+        return to_figure([*fit_charts(self), *residual_charts(self)])
+
+    def report(self, profile: Any = None) -> str:
+        """One self-contained HTML page. Without a `profile` to show, it computes one for a few subjects."""
+        from .plots import page_of
+
+        return page_of(self, profile)
+
+    def heading(self) -> str:
+        totals, fitted = self.totals(), np.count_nonzero(~failed(np.asarray(self.status)))
+        return (
+            f"Fit ({self.description.settings.method}, {self.way}): {fitted:,} of {len(self.data):,} subjects, "
+            f"log-likelihood {totals['log_likelihood']:.3f}, AIC {totals['aic']:.1f}, BIC {totals['bic']:.1f}"
+        )
 
     def __repr__(self) -> str:
-        heading = f"Fit ({self.description.method}, {self.way})"
         if is_traced(self) or np.ndim(self.status) > 1:
-            return heading
-        fitted = ~failed(np.asarray(self.status))
-        log_likelihood = np.asarray(self.log_likelihood)[fitted].sum()
-        total = f"{fitted.sum()} of {len(fitted)} subjects, log-likelihood {log_likelihood:.3f}"
-        frame = self.to_frame()
-        if len(fitted) > 1 and (frame["id"] != "").any():
-            own = frame[frame["id"] != ""].groupby("parameter", sort=False)
-            table = own["estimate"].agg(["median", "min", "max"]).assign(median_se=own["se"].median()).reset_index()
-            tables = [frame[frame["id"] == ""].drop(columns="id"), table.rename(columns={"median_se": "median se"})]
-        else:
-            tables = [frame.drop(columns="id")]
-        shown = [
-            table.to_string(index=False, float_format="{:.4g}".format, max_rows=60) for table in tables if len(table)
-        ]
-        return "\n".join([f"{heading}: {total}", *shown, *(f"! {warning}" for warning in self.warnings)])
+            return f"Fit ({self.description.settings.method}, {self.way})"
+        shown = (
+            it.to_string(index=False, float_format="{:.4g}".format, max_rows=60)
+            for it in summary_tables(self.to_frame())
+        )
+        return "\n".join([self.heading(), *shown, *(f"! {warning}" for warning in self.warnings)])
+
+    def _repr_html_(self) -> str | None:
+        from ..report.page import overview
+
+        return (
+            None
+            if np.ndim(self.status) > 1
+            else overview(self.heading(), self.warnings, summary_tables(self.to_frame()))
+        )

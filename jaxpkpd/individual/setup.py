@@ -24,6 +24,11 @@ def count_true(mask: Any) -> Any:
     return None if is_traced(mask) else np.count_nonzero(mask, axis=1)
 
 
+def padded(columns: Any, lengths: Any) -> Any:
+    """Mark arrays along the records in which NaN, or 0 for whole numbers, means that there is nothing."""
+    return jax.tree.map(lambda column: Padded(column, lengths, np.nan if column.dtype.kind == "f" else 0), columns)
+
+
 def subject_arguments(program: Program, data: Data) -> Subject:
     records, xp = count_true(data.kind), namespace(data.columns)
     columns = {}

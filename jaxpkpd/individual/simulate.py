@@ -16,7 +16,7 @@ from ..batch.task import Padded
 from ..data.dataset import MEASURED, OVER_TIME, SAMPLE, Column, Data, Observed, decode_ids
 from ..errors import InputError, ModelError, suggest
 from ..model.base import Model
-from ..model.parameter import take_apart
+from ..model.parameter import require_values, take_apart
 from ..objective.matching import check_observe
 from ..objective.observation import Observation
 from ..report.tables import describe_statuses, describe_ways, in_file_order
@@ -27,7 +27,7 @@ from ..solve.program import Program, Subject, plan
 from ..solve.settings import Solver
 from ..status import Status, flag
 from .setup import count_true, driver_for, parameter_arguments, subject_arguments
-from .virtual import add_noise
+from .virtual import add_noise, by_record, by_sample
 
 
 class Simulation(eqx.Module):
@@ -59,11 +59,7 @@ class Simulation(eqx.Module):
 
     @property
     def time(self) -> Any:
-        return self._at_samples(self.data.time)
-
-    def _at_samples(self, per_record: Any) -> Any:
-        xp = namespace(self.data)
-        return xp.where(self.mask, xp.take_along_axis(per_record, xp.maximum(self.data.samples, 0), axis=-1), 0)
+        return by_sample(self.data.time, self.data)
 
     @property
     def warnings(self) -> list[str]:
@@ -72,7 +68,7 @@ class Simulation(eqx.Module):
     def to_frame(self) -> pd.DataFrame:
         """One row per observation record, in file order: `id`, `time`, and each state and output."""
         columns = {"time": self.time, **dict(zip(self.names, self.values))}
-        return in_file_order(decode_ids(self.data.id_bytes), self._at_samples(self.data.row), self.mask, columns)
+        return in_file_order(decode_ids(self.data.id_bytes), by_sample(self.data.row, self.data), self.mask, columns)
 
     def exposure_frame(self) -> pd.DataFrame:
         """One row per subject: `id` and each entry of `exposure`."""
@@ -84,15 +80,14 @@ class Simulation(eqx.Module):
             raise InputError("there are no simulated observations; call simulate with observe and a seed")
         data, xp, lowered = self.data, namespace(self), [name.lower() for name in self.observed]
         is_sample = data.kind & SAMPLE > 0
-        position = xp.maximum(xp.cumsum(is_sample, axis=-1) - 1, 0)
-        drawn = (xp.take_along_axis(self[f"observed({name})"], position, axis=-1) for name in self.observed)
+        drawn = (by_record(self[f"observed({name})"], data) for name in self.observed)
         kept = (column for column in data.layout.columns if column.name.lower() not in lowered)
         columns = (*kept, *(Column(name, OVER_TIME) for name in self.observed))
         return dataclasses.replace(
             data,
             kind=xp.where(is_sample, data.kind | MEASURED, data.kind),
             observed=Observed(),
-            columns=data.columns | {name: xp.where(is_sample, it, np.nan) for name, it in zip(lowered, drawn)},
+            columns=data.columns | dict(zip(lowered, drawn)),
             layout=dataclasses.replace(data.layout, columns=columns, outputs=(), output_column=None),
         )
 
@@ -157,7 +152,7 @@ def simulate(
     >>> pk.simulate(model, pk.study([10], pk.Dose(100)))["central"].round(3)
     array([[36.788]])
     """
-    parts = take_apart(model)
+    require_values(parts := take_apart(model))
     traced = is_traced((parts.values, data))
     programs = plan(parts, data, solver, can_retry=not traced)
     if observe is not None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.scipy.special
 import numpy as np
 from jax import Array
@@ -11,19 +12,18 @@ from scipy import special
 
 from ..arrays import namespace
 from ..batch.driver import Driver
-from ..batch.task import Padded
-from ..data.dataset import Data
+from ..data.dataset import SAMPLE, Data
 from ..errors import InputError, ModelError
 from ..model.base import Model
 from ..model.parameter import Skeleton, take_apart, with_values
-from ..objective.observation import Observation
+from ..objective.observation import Measured, Observation
 from ..objective.space import LINEAR, LOG, entries_of
-from .setup import count_true, parameter_arguments
+from .setup import count_true, padded, parameter_arguments
 
 _BETWEEN_SUBJECTS, _RESIDUAL = range(2)  # separate streams, so that one seed can serve both
 
 
-def _generator(seed: Any, *stream: int) -> np.random.Generator:
+def generator(seed: Any, *stream: int) -> np.random.Generator:
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"random variation needs a seed, a whole number from 0, not {seed!r}")
     return np.random.default_rng([int(seed), *stream])
@@ -45,9 +45,9 @@ def virtual_population(model: Model, subjects: int | Data, *, seed: int) -> Mode
             continue
         if setting.per_subject and len(value) != count:
             raise ModelError(f"parameter {name} has {len(value)} values, but there are {count} subjects")
-        entries = entries_of(name, value, setting, is_sd=False, pooled=False)
+        entries = entries_of(name, value, setting, pooled=False)
         xp, sd = namespace(entries), setting.omega / (entries.unit if entries.scale == LINEAR else 1.0)
-        share = _generator(seed, _BETWEEN_SUBJECTS, i).random((count, *np.shape(value)[setting.per_subject :]))
+        share = generator(seed, _BETWEEN_SUBJECTS, i).random((count, *np.shape(value)[setting.per_subject :]))
         functions: Any = special if xp is np else jax.scipy.special
         if np.isfinite(entries.high) or entries.low > (0 if entries.scale == LOG else -np.inf):
             low, high = (functions.ndtr((bound - entries.start) / sd) for bound in (entries.lower, entries.upper))
@@ -65,22 +65,40 @@ def virtual_population(model: Model, subjects: int | Data, *, seed: int) -> Mode
 
 
 @dataclasses.dataclass(frozen=True)
-class Draw:
-    """One subject's observations, from predictions and standard normal noise."""
-
+class _Draw:
     observation: Skeleton
 
-    def __call__(self, values: list[Array], prediction: Array, noise: Array) -> Array:
-        return self.observation.build(values).draw(prediction, noise)
+    def __call__(self, values: list[Array], prediction: Array, measured: Measured, key: Array) -> Array:
+        model = self.observation.build(values)
+        return model.draw(jax.random.wrap_key_data(key, impl="threefry2x32"), model.law(prediction), measured)
+
+
+def random_keys(seed: Any, stream: int, count: int) -> np.ndarray:
+    return generator(seed, _RESIDUAL, stream).integers(2**32, size=(count, 2), dtype=np.uint32)
+
+
+def by_record(values: Any, data: Data) -> Any:
+    """From (subjects, observations) to (subjects, records), with NaN at the other records."""
+    xp, is_sample = namespace(values, data), data.kind & SAMPLE > 0
+    return xp.where(
+        is_sample, xp.take_along_axis(values, xp.maximum(xp.cumsum(is_sample, axis=-1) - 1, 0), axis=-1), np.nan
+    )
+
+
+def by_sample(values: Any, data: Data) -> Any:
+    """From (subjects, records) to (subjects, observations), with 0 for padding."""
+    xp = namespace(values, data)
+    return xp.where(data.samples >= 0, xp.take_along_axis(values, xp.maximum(data.samples, 0), axis=-1), 0)
 
 
 def add_noise(
     values: Mapping[str, Any], observe: Mapping[str, Observation], data: Data, seed: Any, driver: Driver
 ) -> dict[str, Any]:
-    mask, drawn = data.samples >= 0, {}
+    drawn, lengths = {}, count_true(data.kind)
     for k, (name, observation) in enumerate(observe.items()):
-        parts, noise = take_apart(observation), _generator(seed, _RESIDUAL, k).standard_normal(mask.shape)
-        arguments = parameter_arguments(parts), *(Padded(it, count_true(mask)) for it in (values[name], noise))
-        column = dataclasses.replace(driver, native_derivatives=True).map(Draw(parts.skeleton), *arguments)
-        drawn[f"observed({name})"] = namespace(column, mask).where(mask, column[:, : mask.shape[1]], 0.0)
+        parts, prediction = take_apart(observation), by_record(values[name], data)
+        columns = padded((prediction, observation.prepare(Measured(prediction), data)), lengths)
+        arguments = parameter_arguments(parts), *columns, random_keys(seed, k, len(data))
+        column = dataclasses.replace(driver, native_derivatives=True).map(_Draw(parts.skeleton), *arguments)
+        drawn[f"observed({name})"] = by_sample(column, data)
     return drawn

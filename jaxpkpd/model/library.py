@@ -9,7 +9,8 @@ from jax import Array
 
 from ..errors import ModelError, listed, suggest
 from .base import Covariates, Dosing, Model, State
-from .equations import from_equations
+from .equations import from_equations, parse_equations
+from .parameter import Parameter
 
 MAX_TRANSITS = 50
 
@@ -152,6 +153,8 @@ def library(
 ) -> Model:
     """A model put together from standard pieces, with a number or a `Parameter` for each of their parameters.
 
+    A fit finds starting values for those that are left out.
+
     Args:
         names: The pieces. With any PK piece, `one_compartment` and `linear_elimination` are the defaults.
         drive: What drives the response, if not the pieces' own `cp`: an expression such as `"linear(CONC)"`,
@@ -166,10 +169,19 @@ def library(
     drive = previous(CONC)
     """
     defined = set(re.findall(r"(?m)(?:^|;)\s*(\w+)\s*(?:=|<-)", equations))
-    text = library_text(names, parameters.keys() | defined, "cp" if isinstance(drive, Model) else drive, transits)
+    text = own_text = library_text(
+        names, parameters.keys() | defined, "cp" if isinstance(drive, Model) else drive, transits
+    )
     if equations:
         text = f"{equations}\n{text}" if "d/dt" not in equations else f"{text}\n{equations}"
-    response = from_equations(text, **parameters)
+    parsed = parse_equations(text)
+    unset = parsed.reads() - {name for kind in ("d/dt", "definition") for name in parsed.by_kind[kind]}
+    words = re.findall(r"\w+", own_text)
+    driving = re.findall(r"\w+", drive) if isinstance(drive, str) else ["cp"]
+    omitted = {name: Parameter() for name in words if name in unset and name not in (*parameters, *driving)}
+    if "Imax" in omitted:
+        omitted["Imax"] = Parameter(lower=0, upper=1)
+    response = from_equations(text, **parameters, **omitted)
     return Driven(drive, response) if isinstance(drive, Model) else response
 
 

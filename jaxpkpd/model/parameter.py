@@ -12,8 +12,8 @@ import numpy as np
 from jax.tree_util import keystr
 
 from ..arrays import as_float, is_traced
-from ..errors import ModelError
-from .priors import LogNormalPrior, Prior, require_positive
+from ..errors import ModelError, listed
+from .priors import Prior, require_positive
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,18 +21,18 @@ class Parameter:
     """A value, with what a fit needs to know about it.
 
     Args:
-        value: The value to simulate with, or to start a fit from.
+        value: The value to simulate with, or to start a fit from. A library model's fit can find its own.
         lower, upper: Closed bounds. Without `lower`, a number above 0 is kept positive; 0 or less, or an
             array, is unbounded.
         fixed: Hold it at `value`.
         shared: Estimate one value for all subjects.
-        prior: A `NormalPrior` or `LogNormalPrior`.
+        prior: A `NormalPrior`, `LogNormalPrior`, `GammaPrior`, `BetaPrior`, `UniformPrior` or `JointNormalPrior`.
         omega: The between-subject SD on the parameter's own scale: log if it is positive, logit between two
             bounds that include 0, and otherwise as it is. A per-subject fit takes it as a prior around `value`.
         per_subject: The first axis of `value` runs over subjects.
     """
 
-    value: Any
+    value: Any = None
     _: dataclasses.KW_ONLY
     lower: float | None = None
     upper: float | None = None
@@ -41,6 +41,7 @@ class Parameter:
     prior: Prior | None = None
     omega: Any = None
     per_subject: bool = False
+    always_positive: bool = dataclasses.field(default=False, repr=False)  # as an SD is, even when traced
 
     def __post_init__(self) -> None:
         if isinstance(inner := self.value, Parameter):  # Parameter(per_subject(values), ...)
@@ -50,8 +51,8 @@ class Parameter:
     @property
     def kept_positive(self) -> bool:
         """Whether it has the open bound at 0 that goes without saying."""
-        if self.lower is not None or is_traced(self.value):
-            return False
+        if self.lower is not None or is_traced(self.value) or self.always_positive or self.value is None:
+            return self.lower is None and (self.always_positive or self.value is None)
         if self.per_subject:  # a NaN fails its own subject, and must not change the scale for the others
             return np.ndim(self.value) == 1 and not np.any(np.asarray(self.value) <= 0)
         return isinstance(self.value, numbers.Real) and not self.value <= 0
@@ -74,10 +75,8 @@ class Parameter:
                 self.shared and self.omega is not None
             ),
             "give omega or prior, not both": self.omega is not None and self.prior is not None,
-            "prior must be a NormalPrior or a LogNormalPrior": not isinstance(self.prior, Prior | None),
-            "a log-normal prior needs a value above 0": (
-                isinstance(self.prior, LogNormalPrior) and not is_traced(value) and np.any(value <= 0)
-            ),
+            "prior must be a prior, such as NormalPrior(mean, sd)": not isinstance(self.prior, Prior | None),
+            "a fixed parameter needs a value": self.fixed and self.value is None,
         }
         for problem, found in problems.items():
             if found:
@@ -108,10 +107,17 @@ class _Settings:
 
 def _fingerprint(parameter: Parameter) -> tuple[Any, ...]:
     """What tells two settings apart. The value matters only as the centre of omega."""
-    prior = vars(parameter.prior).values() if parameter.prior else ()
+    prior = parameter.prior.numbers() if parameter.prior else ()
     centre = None if parameter.omega is None or is_traced(parameter.value) else parameter.value
     quantities = (parameter.lower, parameter.upper, parameter.omega, centre, *prior)
-    flags = parameter.fixed, parameter.shared, parameter.per_subject, parameter.kept_positive, type(parameter.prior)
+    flags = (
+        parameter.fixed,
+        parameter.shared,
+        parameter.per_subject,
+        parameter.kept_positive,
+        type(parameter.prior),
+        parameter.value is None,
+    )
     return *flags, *(x if x is None else id(x) if is_traced(x) else as_float(x).tobytes() for x in quantities)
 
 
@@ -189,6 +195,11 @@ def take_apart(module: Any) -> Parts:
     )
 
 
+def require_values(parts: Parts) -> None:
+    if missing := [name for name, setting in zip(parts.names, parts.settings) if setting.value is None]:
+        raise ModelError(f"these parameters need values: {listed(missing, 20)}")
+
+
 def _is_integer_array(leaf: Any) -> bool:
     return eqx.is_array(leaf) and not eqx.is_inexact_array(leaf)
 
@@ -209,12 +220,19 @@ def with_values(module: Any, by_subject: dict[int, Any], common: dict[int, Any])
         if not isinstance(leaf, _Settings):
             return changed.get(keystr(path), leaf)
         owner = keystr(path[:-1])
-        return _Settings([(at, name, _per_subject(p) if owner + at in spread else p) for at, name, p in leaf.entries])
+        return _Settings(
+            [(at, name, _valued(p, changed.get(owner + at), owner + at in spread)) for at, name, p in leaf.entries]
+        )
 
     return jax.tree.unflatten(structure, [update(path, leaf) for path, leaf in leaves])
 
 
-def _per_subject(parameter: Parameter) -> Parameter:
+def _valued(parameter: Parameter, new: Any, by_subject: bool) -> Parameter:
+    if parameter.value is None and new is not None:
+        lower = -np.inf if parameter.lower is None and np.any(new <= 0) else parameter.lower
+        parameter = dataclasses.replace(parameter, value=float(np.nanmedian(new)), lower=lower)
+    if not by_subject:
+        return parameter
     value = parameter.value if parameter.per_subject else as_float(parameter.value)[None]
     lower = -np.inf if parameter.lower is None and not parameter.kept_positive else parameter.lower
     return dataclasses.replace(parameter, value=value, lower=lower, per_subject=True, shared=False)

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..arrays import outer, select, total
+from ..arrays import dot, outer, select, total
 from ..model.parameter import Skeleton
+from ..solve.dynamics import Dynamics
 from ..solve.events import solve
 from ..solve.program import Program, Subject
 from ..status import Status, failed, flag
 from ..tracing import jacobian
-from .observation import Measured, Observation
+from .observation import Law, Measured, Observation
 from .space import Space
 
 
@@ -26,8 +27,9 @@ class Problem(NamedTuple):
 
     subject: Subject
     measured: list[Measured]
-    values: list[Any]  # the model's parameters, then each observation model's
+    values: list[Any]  # the model's parameters, each observation model's, and perhaps the factor on the baseline
     space: Space
+    aim: tuple[Any, Any] | None = None  # weights and targets: ½ (weight × (constant − target))² joins the objective
 
 
 class Evaluation(NamedTuple):
@@ -40,6 +42,10 @@ class Evaluation(NamedTuple):
     collapsed: Array  # whether an SD has fallen to the level of that error, and would fall further
     status: Array
 
+    def plus(self, value: Array, gradient: Array, information: Array) -> "Evaluation":
+        fisher = None if self.fisher is None else self.fisher + information
+        return self._replace(value=self.value + value, gradient=self.gradient + gradient, fisher=fisher)
+
 
 @dataclasses.dataclass(frozen=True)
 class Likelihood:
@@ -49,6 +55,8 @@ class Likelihood:
     names: tuple[str, ...]  # the observed outputs
     observations: tuple[Skeleton, ...]
     estimated: tuple[int, ...]  # positions in `Problem.values`
+    free_sds: tuple[bool, ...]  # for each output, whether an SD of it is estimated
+    empirical: bool = False  # sum the scores' outer products, in place of the Fisher information
 
     def _spans(self) -> list[range]:
         """Where in the values the model's parameters lie, and then each observation model's."""
@@ -67,121 +75,132 @@ class Likelihood:
     def merge(self, estimates: Sequence[Array], values: Sequence[Any]) -> list[Any]:
         return [dict(zip(self.estimated, estimates)).get(i, value) for i, value in enumerate(values)]
 
+    def values_at(self, point: Array, problem: Problem) -> list[Any]:
+        return self.merge(self.split(problem.space.natural(point)[0], problem.values), problem.values)
+
     def predict(self, values: Sequence[Any], subject: Subject) -> tuple[list[Array], Array]:
-        return solve(self.program, values[: len(self._spans()[0])], subject, self.names)[:2]
+        spans = self._spans()
+        if len(values) > spans[-1].stop:
+            subject = subject._replace(baseline_factor=values[-1])
+        return solve(self.program, values[: spans[0].stop], subject, self.names)[:2]
 
-    def distributions(
-        self, values: Sequence[Any], predictions: Sequence[Array], measured: Sequence[Measured]
-    ) -> list[Any]:
-        """For each output, the (location, scale) along the records."""
-        pairs = []
+    def constants(self, point: Array, problem: Problem) -> tuple[Array, Array]:
+        """The model's outputs that are constant in time, and their derivatives by `point`."""
+        program, (theta, slope) = self.program, problem.space.natural(point)
+
+        def report(estimates: list[Array]) -> Array:
+            values = self.merge(estimates, problem.values)[: len(program.skeleton.places)]
+            dynamics = Dynamics(program, program.skeleton.build(values), problem.subject)
+            return jnp.stack(dynamics.report(program.constants, *dynamics.example))
+
+        found, rows = (
+            jacobian(report, self.split(theta, problem.values), slope) if program.constants else (jnp.zeros(0), None)
+        )
+        return found, jnp.zeros((len(found), len(point))) if rows is None else rows
+
+    def laws(self, values: Sequence[Any], predictions: Sequence[Array], measured: Sequence[Measured]) -> list[Law]:
+        """For each output, the law of each record's value given the earlier ones."""
+        laws = []
         for model, prediction, data in zip(self.models(values), predictions, measured):
-            pair = model.distribution(jnp.where(jnp.isnan(data.value), 1.0, prediction))
-            pairs.append(tuple(jnp.broadcast_to(part, prediction.shape) for part in pair))
-        return pairs
+            law = model.given_earlier(model.law(jnp.where(jnp.isnan(data.value), 0.5, prediction)), data)
+            laws.append(tuple(jnp.broadcast_to(part, prediction.shape) for part in law))
+        return laws
 
-    def misfit(self, values: Sequence[Any], pairs: Sequence[Any], measured: Sequence[Measured]) -> Array:
+    def misfit(self, values: Sequence[Any], laws: Sequence[Law], measured: Sequence[Measured]) -> Array:
         """Minus the log-likelihood."""
 
         def add(loss: Array, row: Any) -> tuple[Array, None]:
-            for model, pair, data in zip(self.models(values), *row):
+            for model, law, data in zip(self.models(values), *row):
                 present, data = _filled(data)
-                loss += jnp.where(present, model.term(data, *pair).loss, 0.0)
+                loss += jnp.where(present, model.term(data, law).loss, 0.0)
             return loss, None
 
-        return lax.scan(add, jnp.zeros(()), (list(pairs), list(measured)))[0]
+        return lax.scan(add, jnp.zeros(()), (list(laws), list(measured)))[0]
 
     def __call__(self, subject: Subject, measured: list[Measured], values: list[Any]) -> tuple[Array, Array]:
         """Minus the log-likelihood at `values`, and a status."""
         predictions, status = self.predict(values, subject)
-        loss = self.misfit(values, self.distributions(values, predictions, measured), measured)
+        loss = self.misfit(values, self.laws(values, predictions, measured), measured)
         status = flag(status, ~jnp.isfinite(loss), Status.ZERO_LIKELIHOOD)
         return jnp.where(failed(status), jnp.nan, loss), status
 
     def evaluate(self, point: Array, problem: Problem) -> Evaluation:
         """The objective, without the priors of shared parameters: those count once for all subjects."""
         theta, slope = problem.space.natural(point)
-        found = (self._by_adjoint if self.program.way.has_adjoint else self._by_sensitivities)(theta, slope, problem)
-        found = with_prior(found, problem.space, point, ~problem.space.shared)
-        finite = jnp.isfinite(found.value) & jnp.all(jnp.isfinite(found.gradient))
-        return found._replace(status=flag(found.status, ~finite, Status.ZERO_LIKELIHOOD))
+        values = self.values_at(point, problem)
 
-    def _by_adjoint(self, theta: Array, slope: Array, problem: Problem) -> Evaluation:
-        def loss(theta: Array) -> tuple[Array, Any]:
-            values = self.merge(self.split(theta, problem.values), problem.values)
-            predictions, status = self.predict(values, problem.subject)
-            pairs = self.distributions(values, predictions, problem.measured)
-            return self.misfit(values, pairs, problem.measured), (pairs, status)
-
-        (_, (pairs, status)), gradient = jax.value_and_grad(loss, has_aux=True)(theta)
-        return self._summed(pairs, [(None, None)] * len(pairs), status, problem)._replace(
-            gradient=gradient * slope, fisher=None
-        )
-
-    def _by_sensitivities(self, theta: Array, slope: Array, problem: Problem) -> Evaluation:
-        def distributions(estimates: list[Array]) -> Any:
+        def laws_at(estimates: list[Array]) -> tuple[list[Law], Array]:
             values = self.merge(estimates, problem.values)
             predictions, status = self.predict(values, problem.subject)
-            return self.distributions(values, predictions, problem.measured), status
+            return self.laws(values, predictions, problem.measured), status
 
-        (pairs, status), (slopes, _) = jacobian(distributions, self.split(theta, problem.values), slope)
-        return self._summed(pairs, slopes, status, problem)
+        def loss(theta: Array) -> tuple[Array, Any]:
+            laws, status = laws_at(self.split(theta, values))
+            return self.misfit(values, laws, problem.measured), (laws, status)
 
-    def _summed(self, pairs: Any, slopes: Any, status: Array, problem: Problem) -> Evaluation:
-        """Add up the terms. With J the derivatives of (location, scale), the Fisher matrix is Σ Jᵀ I J."""
-        way, size = self.program.way, len(problem.space.start)
+        if self.program.way.has_adjoint:
+            (_, (laws, status)), gradient = jax.value_and_grad(loss, has_aux=True)(theta)
+            found = self._summed(values, laws, [()] * len(laws), problem.measured, 0)
+            found = found._replace(gradient=gradient * slope, fisher=None)
+        else:
+            (laws, status), (slopes, _) = jacobian(laws_at, self.split(theta, values), slope)
+            found = self._summed(values, laws, slopes, problem.measured, len(point))
+        found = found.plus(*problem.space.penalty(point, ~problem.space.shared))
+        if problem.aim is not None:
+            (weight, target), (constants, rows) = problem.aim, self.constants(point, problem)
+            z, rows = (
+                jnp.where(weight > 0, weight * (constants - target), 0.0),
+                jnp.where(weight[:, None] > 0, weight[:, None] * rows, 0.0),
+            )
+            found = found.plus(dot(z, z) / 2, dot(rows.T, z), jnp.sum(rows[:, :, None] * rows[:, None, :], axis=0))
+        finite = jnp.isfinite(found.value) & jnp.all(jnp.isfinite(found.gradient))
+        return found._replace(status=flag(status, ~finite, Status.ZERO_LIKELIHOOD))
+
+    def _summed(self, values: Sequence[Any], laws: Any, slopes: Any, measured: list[Measured], size: int) -> Evaluation:
+        """Add up the terms. With J the derivatives of an observation's law, the Fisher matrix is Σ Jᵀ I J."""
+        way = self.program.way
         floor = max(10 * way.precision, 1e-10)
-        estimated = [not set(span).isdisjoint(self.estimated) for span in self._spans()[1:]]
 
         def chain(weights: Sequence[Any], rows: Sequence[Array | None]) -> Array | None:
             products = [weight * row for weight, row in zip(weights, rows) if weight is not None and row is not None]
             return total(products) if products else None
 
         def add(sums: Any, model: Observation, row: Any, least: Array | None) -> Any:
-            pair, rows, data = row
-            value, gradient, fisher, noise, pressure = sums
+            (value, gradient, fisher, noise, pressure), (law, rows, data) = sums, row
             present, data = _filled(data)
-            term = model.term(data, *pair)
+            term, magnitude = model.term(data, law), model.size(data, law)
             if (score := chain(term.slopes, rows)) is not None:
                 gradient += score
-            for vector in (chain(factor, rows) for factor in term.factors):
+            for vector in [score] if self.empirical else (chain(factor, rows) for factor in term.factors):
                 fisher = fisher if vector is None else fisher + outer(vector, vector)
-            magnitude = model.size(data.value)
             noise += way.precision * abs(term.slopes[0]) * magnitude + 1e-15 * abs(term.loss)
             if least is not None:
-                pressure += jnp.where(pair[1] < floor * jnp.maximum(magnitude, least), term.slopes[1] * pair[1], 0.0)
+                pressure += jnp.where(law[1] < floor * jnp.maximum(magnitude, least), term.slopes[1] * law[1], 0.0)
             return select(present, (value + term.loss, gradient, fisher, noise, pressure), sums)
 
         zero = jnp.zeros(())
-        with_fisher = 0 if way.has_adjoint else size
-        sums = zero, jnp.zeros(size), jnp.zeros((with_fisher, with_fisher)), zero, zero
-        for model, *columns, is_estimated in zip(
-            self.models(problem.values), pairs, slopes, problem.measured, estimated
-        ):
-            least = _least_above_zero(model.size(columns[2].value)) if is_estimated else None
+        sums = zero, jnp.zeros(size), jnp.zeros((size, size)), zero, zero
+        for model, law, rows, data, free_sd in zip(self.models(values), laws, slopes, measured, self.free_sds):
+            least = _least_above_zero(model.size(data, law)) if free_sd else None
 
             def visit(sums: Any, row: Any, model: Observation = model, least: Array | None = least) -> Any:
                 return way.if_needed(~jnp.isnan(row[2].value), lambda sums: add(sums, model, row, least), sums), None
 
-            sums, _ = lax.scan(visit, sums, columns)
+            sums, _ = lax.scan(visit, sums, (law, rows, data))
         value, gradient, fisher, noise, pressure = sums
-        return Evaluation(value, gradient, fisher, noise, pressure > 0, status)
-
-
-def with_prior(found: Evaluation, space: Space, point: Array, counted: Array) -> Evaluation:
-    value, gradient, information = space.penalty(point, counted)
-    fisher = None if found.fisher is None else found.fisher + np.eye(len(point)) * information[None, :]
-    return found._replace(value=found.value + value, gradient=found.gradient + gradient, fisher=fisher)
+        return Evaluation(value, gradient, fisher, noise, pressure > 0, jnp.int32(Status.OK))
 
 
 def _filled(data: Measured) -> tuple[Array, Measured]:
     """Whether there is a value, and the data with a harmless one if not: a NaN would reach reverse-mode gradients."""
     present = ~jnp.isnan(data.value)
-    return present, data._replace(value=jnp.where(present, data.value, 1.0))
+    value, extra = jax.tree.map(lambda it: jnp.where(present, it, 1.0), (data.value, data.extra))
+    return present, data._replace(value=value, extra=extra)
 
 
 def _least_above_zero(sizes: Array) -> Array:
-    least, _ = lax.scan(
-        lambda low, x: (jnp.where((x > 0) & (x < low), x, low), None), jnp.full((), np.inf, float), sizes
-    )
+    def lower(least: Array, size: Array) -> tuple[Array, None]:
+        return jnp.where((size > 0) & (size < least), size, least), None
+
+    least, _ = lax.scan(lower, jnp.full((), np.inf, float), sizes)
     return jnp.where(least < np.inf, least, 1.0)

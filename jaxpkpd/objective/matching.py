@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..arrays import is_traced, namespace
@@ -21,7 +22,7 @@ def check_observe(program: Program, observe: Mapping[str, Observation]) -> None:
                 f'"{name}" is observed, but is no state or output of the model{suggest(name, program.names)}'
             )
         if not isinstance(observation, Observation):
-            raise ModelError(f"the error model of {name} must be a Normal or a LogNormal, not {observation!r}")
+            raise ModelError(f"the error model of {name} must be one such as Normal(additive=1), not {observation!r}")
 
 
 def match(program: Program, data: Data, observe: Mapping[str, Observation]) -> list[Measured]:
@@ -29,18 +30,13 @@ def match(program: Program, data: Data, observe: Mapping[str, Observation]) -> l
     check_observe(program, observe)
     names = list(observe)
     series = _by_column(data, names) if data.observed.value is None else _by_row(program, data, names)
+    series = [observation.prepare(measured, data) for observation, measured in zip(observe.values(), series)]
     if not is_traced((series, data.row)):
         for (name, observation), measured in zip(observe.items(), series):
-            _check(name, observation, measured, data)
+            for wrong, cause in observation.problems(jax.tree.map(np.asarray, measured)):
+                if (wrong := wrong & ~np.isnan(measured.value)).any():
+                    raise DataError(f"{data.layout.source}, row {np.asarray(data.row)[wrong].min()}, {name}: {cause}")
     return series
-
-
-def _check(name: str, observation: Observation, measured: Measured, data: Data) -> None:
-    if observation.needs_positive and (wrong := np.asarray(measured.value) <= 0).any():
-        raise DataError(
-            f"{data.layout.source}, row {np.asarray(data.row)[wrong].min()}: {name} has a log-normal error, so a value "
-            'of 0 or less is impossible; leave it out with MDV, or censor it as "<0.05"'
-        )
 
 
 def _by_column(data: Data, names: list[str]) -> list[Measured]:

@@ -16,7 +16,7 @@ from ..status import Status, first_of
 from .search import diagonal
 
 _LEAST_PIVOT = 1e-10  # of a matrix with a unit diagonal; below it a direction is flat
-_WIDEST_LOG_ERROR = 10.0  # a standard error of a logarithm beyond this says nothing
+_WIDEST_LOG_ERROR = 2.0  # beyond this a 95% interval spans a factor of 2,500, and is no longer one
 
 
 class Blocks(NamedTuple):
@@ -43,19 +43,20 @@ def eliminate(information: Array, own: Array, shared: Array) -> Blocks:
     )
 
 
-def inside_bounds(point: Array, space: Space) -> Array:
-    return (point > space.lower) & (point < space.upper)
+def movable(point: Array, space: Space) -> Array:
+    return (point > space.lower) & (point < space.upper) & ~space.held
 
 
 def covariance(point: Array, gradient: Array, information: Array, space: Space) -> tuple[Array, Array]:
     """The covariance of `point`, with entries at a bound held there, and each entry's status."""
-    inside = inside_bounds(point, space)
+    inside = movable(point, space)
     blocks = eliminate(information, inside, jnp.zeros_like(inside))
     # At a maximum the Newton step is 0. Where the supremum lies at an open end, it stays long however far one goes.
     open_ended = inside & (space.scale != LINEAR)
     newton = -dot(blocks.inverse, jnp.where(inside, gradient, 0.0))
     runs = open_ended & (abs(newton) > 0.5)
-    vague = open_ended & (diagonal(blocks.inverse) > _WIDEST_LOG_ERROR**2)
+    widest = jnp.where(space.scale == LINEAR, space.upper - space.lower, _WIDEST_LOG_ERROR)
+    vague = (diagonal(blocks.inverse) > widest**2) & (space.weight == 0)
     status = first_of(
         (point <= space.lower, Status.AT_LOWER_BOUND),
         (point >= space.upper, Status.AT_UPPER_BOUND),

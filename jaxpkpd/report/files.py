@@ -16,7 +16,17 @@ from ..errors import InputError
 
 FORMAT = 1
 SUMMARY = "summary.json"
-RESULT_FILES = (SUMMARY, "predictions.csv", "estimates.csv", "exposure.csv", "parameters.csv", "report.html")
+RESULT_FILES = (
+    SUMMARY,
+    "predictions.csv",
+    "estimates.csv",
+    "exposure.csv",
+    "parameters.csv",
+    "profile.csv",
+    "bootstrap.csv",
+    "optima.csv",
+    "report.html",
+)
 _FORMULA = r"[=@\t\r]|[-+](?!\d*\.?\d+$)"  # how a cell starts if a spreadsheet would run it
 
 

@@ -31,13 +31,16 @@ def messages(codes: Any) -> np.ndarray:
     return np.array([status.message for status in Status], object)[np.asarray(codes)]
 
 
+def name_subjects(ids: np.ndarray) -> str:
+    return f"subject{'s' * (len(ids) > 1)} {listed(ids)}" if ids[0] else ""
+
+
 def describe_statuses(codes: Any, ids: np.ndarray, about: str = "") -> list[str]:
     """One sentence for each thing that went wrong, naming the subjects. An empty ID stands for all of them."""
     require_one_data_set(ids)
     codes, sentences = np.asarray(codes), []
-    for code in np.unique(codes[(codes != Status.OK) & (codes != Status.FIXED)]):
-        named = ids[codes == code]
-        subjects = f"subject{'s' * (len(named) > 1)} {listed(named)}" if named[0] else ""
+    for code in np.unique(codes[codes != Status.OK]):
+        subjects = name_subjects(ids[codes == code])
         sentences.append(f"{', '.join(filter(None, (about, subjects)))}: {Status(code).message}")
     return sentences
 
@@ -47,3 +50,14 @@ def describe_ways(names: Sequence[str], used: np.ndarray) -> str:
     counts = np.bincount(used, minlength=len(names))
     later = [f"then {name} for {n} subject{'s' * (int(n) > 1)}" for name, n in zip(names[1:], counts[1:]) if n]
     return ", ".join([names[0], *later])
+
+
+def summary_tables(estimates: pd.DataFrame) -> list[pd.DataFrame]:
+    """The shared estimates as they are, and the subjects' own in a line for each parameter."""
+    own = estimates[estimates["id"] != ""]
+    if own["id"].nunique() <= 1:
+        return [estimates.drop(columns="id")] if len(estimates) else []
+    groups = own.assign(flagged=own["status"] != "ok").groupby("parameter", sort=False)
+    spread = groups["estimate"].agg(["median", "min", "max"])
+    spread = spread.assign(**{"median se": groups["se"].median(), "flagged": groups["flagged"].sum()}).reset_index()
+    return [table for table in (estimates[estimates["id"] == ""].drop(columns="id"), spread) if len(table)]

@@ -20,7 +20,7 @@ Row = list[Course]  # the varying covariates at one record
 
 class Dynamics:
     def __init__(self, program: Program, model: Model, subject: Subject) -> None:
-        self.program, self.model = program, model
+        self.program, self.model, self.baseline_factor = program, model, subject.baseline_factor
         self.constant = {use: subject.columns[use.column] for use in program.uses if use.rule == "constant"}
         self.varying = [use for use in program.uses if use.rule != "constant"]
         self.rows = [course(use.rule, subject.columns[use.column], subject.time, subject.kind) for use in self.varying]
@@ -42,7 +42,10 @@ class Dynamics:
         return _floats(rates, self.program.states)
 
     def initial(self, row: Row) -> list[Array]:
-        return _floats(self.model.initial(self.at_record(row)), self.program.states)
+        y, factor = _floats(self.model.initial(self.at_record(row)), self.program.states), self.baseline_factor
+        return [
+            value * factor if factor is not None and i in self.program.assumed else value for i, value in enumerate(y)
+        ]
 
     def report(self, names: Sequence[str], t: Array, row: Row, y: list[Array]) -> list[Array]:
         state = dict(zip(self.program.states, y))

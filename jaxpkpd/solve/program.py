@@ -37,6 +37,7 @@ class Subject(NamedTuple):
     kind: Any
     doses: Doses | None
     columns: dict[str, Any]
+    baseline_factor: Any = None  # on the initial values of `Program.assumed`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Program:
     has_resets: bool
     linear: bool
     inert: frozenset[int]  # states that no rate depends on, such as an AUC
+    assumed: frozenset[int]  # states that start away from 0, but have no parameter of their own for it
     atol: float
     way: Way
 
@@ -133,9 +135,25 @@ def _plan(
         has_resets=layout.has_resets,
         linear=linear,
         inert=frozenset(range(size)) - driven_by,
+        assumed=_assumed(skeleton, states, uses, shapes, graph),
         atol=solver.atol,
     )
     return tuple(program(way=way) for way in ways)
+
+
+def _assumed(
+    skeleton: Skeleton, states: Sequence[str], uses: Sequence[Use], shapes: Any, equations: Graph
+) -> frozenset[int]:
+    def initial(columns: list[Any], values: list[Any]) -> list[Any]:
+        found = skeleton.build(values).initial(present(dict(zip(uses, columns))))
+        return [found[name] for name in states]
+
+    graph, _ = trace(initial, [np.float64(0)] * len(uses), list(shapes))
+    parameters = [{i} for i in range(len(shapes))]
+    elsewhere = frozenset().union(*dependence(equations, [*[()] * (len(equations.inputs) - len(shapes)), *parameters]))
+    reads = dependence(graph, [*[()] * len(uses), *parameters])
+    is_zero = [node in graph.constants and graph.constants[node] == 0 for node in graph.outputs]
+    return frozenset(i for i in range(len(states)) if not is_zero[i] and reads[i] <= elsewhere)
 
 
 def _chains(field: Graph, reads: Sequence[frozenset[Any]]) -> tuple[frozenset[int], frozenset[int]]:

@@ -170,7 +170,21 @@ def _push_cond(op: Op, values: list[Any], tangents: list[Tangent]) -> Pushed:
 
 ELEMENTWISE = {
     *("add", "add_any", "sub", "neg", "mul", "div", "rem", "max", "min", "abs", "square", "integer_pow", "pow"),
-    *("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erfc", "lgamma", "digamma"),
+    *(
+        "sqrt",
+        "rsqrt",
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log1p",
+        "logistic",
+        "erf",
+        "erfc",
+        "lgamma",
+        "digamma",
+        "polygamma",
+    ),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
 }
 REARRANGING = {

@@ -1,0 +1,71 @@
+"""Several starts for every group, as one batch."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..arrays import namespace
+from ..batch.task import take
+from ..objective.likelihood import Problem
+from ..objective.space import LINEAR, LOG, Space
+from ..status import Status
+from .optimum import Finder, Optimum, changed
+
+_SEED = 0
+_WIDEST = 2.5  # the SD of the last starts' scatter: a factor of 12 on the log scale
+_CLEARLY_BETTER = 1e-3  # otherwise the earlier start wins, so a tie stays on the user's side
+_MOST_ROWS = 2**16  # in one batch
+
+
+class Rivals(NamedTuple):
+    """Where each start ended: (subjects, starts, ...) arrays."""
+
+    point: Any
+    excess: Any  # the objective there, less the best; infinite unless it converged
+
+
+def _starts(space: Space, count: int, scattered: np.ndarray) -> Any:
+    """(starts, subjects, entries). The first is as given and the second is the priors' centre; the rest scatter."""
+    xp, size = namespace(space), space.start.shape[1]
+    draws = np.random.default_rng(_SEED).standard_normal((count, size))
+    draws[1::2] = -draws[0::2][: count // 2]
+    offsets = (draws * np.linspace(1, _WIDEST, count)[:, None] * scattered)[:, None, :]
+    offsets[0] = 0
+    usable = (space.weight > 0) & (
+        ~space.on_value | (space.scale == LINEAR) | ((space.scale == LOG) & (space.mean > 0))
+    )
+    own_mean = xp.where(
+        space.scale == LINEAR, space.mean / space.unit, xp.log(xp.where(space.mean > 0, space.mean, 1.0))
+    )
+    centre = xp.where(usable, xp.where(space.on_value, own_mean, space.mean), space.start)
+    spread = xp.where(space.scale == LINEAR, xp.minimum(0.5, (space.upper - space.lower) / 4), 1.0)
+    spread = xp.where(usable & ~space.on_value, xp.minimum(spread, 1 / xp.where(usable, space.weight, 1.0)), spread)
+    order = np.arange(count)[:, None, None]
+    at_centre = (order == 1) & (usable & (centre != space.start))[None]
+    starts = xp.where(order % 2 == 1, centre[None], space.start[None]) + xp.where(
+        at_centre, 0.0, spread[None] * offsets
+    )
+    return xp.clip(starts, space.lower[None], space.upper[None])
+
+
+def from_many_starts(finder: Finder, problem: Problem, count: int, scattered: np.ndarray) -> tuple[Optimum, Rivals]:
+    """The best optimum of each group. `scattered` marks the entries whose starts vary."""
+    subjects = len(problem.space.start)
+    if not finder.joint and not finder.traced and subjects > (most := max(1, _MOST_ROWS // count)):
+        parts = (take(problem, np.arange(first, min(first + most, subjects))) for first in range(0, subjects, most))
+        return jax.tree.map(
+            lambda *it: np.concatenate(it), *(from_many_starts(finder, it, count, scattered) for it in parts)
+        )
+    starts = _starts(problem.space, count, scattered).reshape(count * subjects, len(scattered))
+    wide = changed(take(problem, np.tile(np.arange(subjects), count)), start=starts)
+    found = finder(wide)
+    xp, scores = namespace(found), finder.score(found, wide.space).reshape(count, -1)
+    converged = finder.by_group(found.status == Status.OK).all(axis=1).reshape(count, -1)
+    near_best = scores <= scores.min(axis=0)[None] + _CLEARLY_BETTER
+    winner = xp.argmax(near_best * (1 + converged), axis=0)
+    excess = xp.where(converged, scores - xp.take_along_axis(scores, winner[None], axis=0), np.inf)
+    rivals = Rivals(
+        found.point.reshape(count, subjects, len(scattered)).swapaxes(0, 1), excess.T.repeat(finder.size, 0)
+    )
+    return take(found, winner.repeat(finder.size) * subjects + np.arange(subjects)), rivals

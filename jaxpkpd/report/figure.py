@@ -1,0 +1,36 @@
+"""Charts as a matplotlib figure."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .charts import Chart
+
+_STYLES: dict[str, dict[str, Any]] = {
+    "line": {"linewidth": 1.4},
+    "guide": {"linewidth": 1, "linestyle": "--"},
+    "points": {"linestyle": "", "marker": "o", "markersize": 3.5, "markeredgewidth": 0},
+    "rings": {"linestyle": "", "marker": "o", "markersize": 4, "fillstyle": "none"},
+}
+
+
+def to_figure(charts: Sequence[Chart]) -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError:
+        raise ImportError("plot() needs matplotlib: pip install matplotlib. report() needs nothing more.") from None
+    columns = min(len(charts), 4 if len(charts) <= 24 else 6)
+    rows = math.ceil(len(charts) / columns)
+    figure = pyplot.figure(figsize=(3.2 * columns, 2.5 * rows), layout="constrained")
+    for position, chart in enumerate(charts, 1):
+        axes = figure.add_subplot(rows, columns, position)
+        for layer in chart.layers:
+            if layer.kind == "band":
+                axes.fill_between(layer.x, layer.y, layer.top, color=layer.colour, alpha=layer.opacity, linewidth=0)
+            else:
+                axes.plot(layer.x, layer.y, color=layer.colour, alpha=layer.opacity, **_STYLES[layer.kind])
+        scales = ("log" if log else "linear" for log in (chart.log_x, chart.log_y))
+        axes.set(xscale=next(scales), yscale=next(scales), xlim=chart.x_range, ylim=chart.y_range)
+        for label, text in zip((axes.set_title, axes.set_xlabel, axes.set_ylabel), chart[:3]):
+            label(text, fontsize=10, parse_math=False)  # an ID may hold a $
+    return figure

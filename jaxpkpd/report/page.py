@@ -1,0 +1,65 @@
+"""One self-contained HTML page. All text is escaped, and the page allows no script."""
+
+from collections.abc import Sequence
+from html import escape
+from typing import NamedTuple
+
+import pandas as pd
+
+from .charts import Chart
+from .svg import to_svg
+
+MOST_TABLE_ROWS = 600
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2933; max-width: 1240px; margin: 2em auto; padding: 0 1em }
+h1 { font-size: 1.5em; margin-bottom: 0 } h2 { font-size: 1.2em; margin: 1.8em 0 .2em }
+p { margin: .3em 0 .7em; max-width: 62em } pre { background: #f5f7fa; padding: .8em; overflow-x: auto }
+table { border-collapse: collapse; margin: .6em 0; font-variant-numeric: tabular-nums }
+th, td { padding: .15em .9em; text-align: right; border-bottom: 1px solid #e4e7eb } th { background: #f5f7fa }
+.warnings { background: #fff8e6; border-left: 4px solid #e8a200; padding: .6em 1em .6em 2em; overflow-wrap: anywhere }
+summary { cursor: pointer; color: #1c64b4 }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 6px }
+.chart text { font-size: 10.5px; fill: #52606d; text-anchor: middle } .chart .end { text-anchor: end }
+.chart .title { font-size: 11.5px; font-weight: 600; fill: #1f2933 }
+.grid { stroke: #eef0f3 } .frame { fill: none; stroke: #cbd2d9 }
+.line, .guide { fill: none; stroke-width: 1.5; stroke-linejoin: round } .guide { stroke-width: 1; stroke-dasharray: 4 3 }
+"""
+
+
+class Section(NamedTuple):
+    title: str
+    text: str
+    charts: Sequence[Chart] = ()
+    folded: pd.DataFrame | None = None  # a table that opens on a click
+    code: str = ""
+
+
+def _table(frame: pd.DataFrame) -> str:
+    more = len(frame) - MOST_TABLE_ROWS
+    shown = frame.head(MOST_TABLE_ROWS).to_html(index=False, border=0, float_format="{:.4g}".format, na_rep="–")
+    return shown + (f"<p>{more:,} more rows are not shown.</p>" if more > 0 else "")
+
+
+def overview(heading: str, warnings: Sequence[str], tables: Sequence[pd.DataFrame]) -> str:
+    items = "".join(f"<li>{escape(warning)}</li>" for warning in warnings)
+    listing = f'<ul class="warnings">{items}</ul>' if warnings else "<p>No check raised a warning.</p>"
+    return f"<p>{escape(heading)}</p>{listing}{''.join(map(_table, tables))}"
+
+
+def _section(section: Section) -> str:
+    parts = [f"<h2>{escape(section.title)}</h2><p>{escape(section.text)}</p>"]
+    if section.charts:
+        parts.append(f'<div class="charts">{"".join(map(to_svg, section.charts))}</div>')
+    if section.folded is not None:
+        parts.append(f"<details><summary>Show the table</summary>{_table(section.folded)}</details>")
+    return "\n".join([*parts, f"<pre>{escape(section.code)}</pre>" if section.code else ""])
+
+
+def page(title: str, opening: str, sections: Sequence[Section]) -> str:
+    """`opening` is HTML, from `overview`."""
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">\n'
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
+        f"<title>{escape(title)}</title><style>{_STYLE}</style></head>\n"
+        f"<body><h1>{escape(title)}</h1>\n{opening}\n{''.join(map(_section, sections))}</body></html>\n"
+    )

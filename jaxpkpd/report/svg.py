@@ -1,0 +1,76 @@
+"""A chart as inline SVG. It takes a millisecond, where importing and driving a plotting library takes seconds."""
+
+import html
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .charts import Chart, Layer
+
+_WIDTH, _HEIGHT = 300, 220
+_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 290, 24, 182
+Scale = Callable[[np.ndarray], np.ndarray]
+
+
+def _ticks(low: float, high: float, log: bool) -> np.ndarray:
+    if log and high / low > 4:
+        decades = math.log10(high / low)
+        powers = 10.0 ** np.arange(math.floor(math.log10(low)), math.log10(high) + 1, math.ceil(decades / 5))
+        ticks = np.outer(powers, [1] if decades > 2.2 else [1, 3] if decades > 1.3 else [1, 2, 5]).ravel()
+    else:
+        power = 10.0 ** math.floor(math.log10((high - low) / 5))
+        step = power * next(k for k in (1, 2, 5, 10) if (high - low) / (power * k) <= 5.5)
+        ticks = np.arange(math.ceil(low / step), math.floor(high / step) + 1) * step
+    return ticks[(ticks >= low) & (ticks <= high)]
+
+
+def _scale(bounds: tuple[float, float], log: bool, first: int, last: int) -> Scale:
+    def position(values: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            low, high, values = (
+                np.log(np.maximum(it, 0)) if log else np.asarray(it, float) for it in (*bounds, values)
+            )
+            return np.clip(first + (values - low) / (high - low) * (last - first), -1000, 1000)
+
+    return position
+
+
+def _layer(layer: Layer, across: Scale, up: Scale) -> str:
+    x, y = across(layer.x), up(layer.y)
+    top = y if layer.top is None else up(layer.top)
+    drawn, paint = ~np.isnan(x + y + top), f'"{layer.colour}" opacity="{layer.opacity:g}"'
+    if layer.kind in ("points", "rings"):
+        radius = 2.6 if drawn.sum() < 200 else 1.6
+        dots = "".join(f'<circle cx="{a:.1f}" cy="{b:.1f}" r="{radius}"/>' for a, b in zip(x[drawn], y[drawn]))
+        return f"<g fill={paint}>{dots}</g>" if layer.kind == "points" else f'<g fill="none" stroke={paint}>{dots}</g>'
+    path = ""
+    for run in np.split(np.arange(len(x)), np.flatnonzero(~drawn)):  # a NaN breaks the line
+        if len(run := run[drawn[run]]):
+            corners = [*zip(x[run], y[run]), *(zip(x[run][::-1], top[run][::-1]) if layer.kind == "band" else ())]
+            path += "M" + " ".join(f"{a:.1f},{b:.1f}" for a, b in corners)
+    if layer.kind == "band":
+        return f'<path d="{path}" fill={paint}/>'
+    return f'<path d="{path}" class="{layer.kind}" stroke={paint}/>'
+
+
+def to_svg(chart: Chart) -> str:
+    across, up = _scale(chart.x_range, chart.log_x, _LEFT, _RIGHT), _scale(chart.y_range, chart.log_y, _BOTTOM, _TOP)
+    area = f'x="{_LEFT}" y="{_TOP}" width="{_RIGHT - _LEFT}" height="{_BOTTOM - _TOP}"'
+    title, x_label, y_label = (html.escape(it if len(it) <= 42 else it[:41] + "…") for it in chart[:3])
+    parts = [f"<title>{html.escape(chart.title)}</title>"]
+    for tick, x in zip(ticks := _ticks(*chart.x_range, chart.log_x), across(ticks)):
+        parts.append(
+            f'<path class="grid" d="M{x:.1f},{_TOP}V{_BOTTOM}"/><text x="{x:.1f}" y="{_BOTTOM + 14}">{tick:.6g}</text>'
+        )
+    for tick, y in zip(ticks := _ticks(*chart.y_range, chart.log_y), up(ticks)):
+        parts.append(
+            f'<path class="grid" d="M{_LEFT},{y:.1f}H{_RIGHT}"/><text class="end" x="{_LEFT - 4}" y="{y + 3.5:.1f}">{tick:.6g}</text>'
+        )
+    layers, middle = "".join(_layer(layer, across, up) for layer in chart.layers), (_LEFT + _RIGHT) // 2
+    parts += [
+        f'<svg {area} viewBox="{_LEFT} {_TOP} {_RIGHT - _LEFT} {_BOTTOM - _TOP}">{layers}</svg><rect class="frame" {area}/>',
+        f'<text class="title" x="{middle}" y="16">{title}</text><text x="{middle}" y="{_HEIGHT - 8}">{x_label}</text>',
+        f'<text transform="translate(12,{(_TOP + _BOTTOM) // 2}) rotate(-90)">{y_label}</text>',
+    ]
+    return f'<svg class="chart" role="img" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>'
