@@ -15,19 +15,19 @@ from workloads import TURNOVER, W1_TYPICAL, w2, w2_table
 import jaxpkpd as pk
 from jaxpkpd.config.load import load
 
-ROOT, SETS = Path(__file__).parents[1], 1000
-TRUTH = {"R0": 100.0, "kout": 0.2, "Imax": 0.7, "IC50": 2.0}
+ROOT, SETS, WARNED = Path(__file__).parents[1], 1000, 200
+TRUTH = {"R0": 100.0, "kout": 0.2, "Imax": 0.9, "IC50": 2.0}
 KINETICS = {name: pk.Parameter(value, fixed=True) for name, value in {"ka": 1.0, "CL": 1.0, "V": 10.0}.items()}
 
 # name -> the output, the observation model, and the true values of its parameters
 ERRORS = {
     "additive": ("R", pk.Normal(additive=3.0), [3.0]),
     "proportional": ("R", pk.Normal(proportional=0.04), [0.04]),
-    "combined": ("R", pk.Normal(additive=2.0, proportional=0.03), [2.0, 0.03]),
+    "combined": ("R", pk.Normal(additive=1.0, proportional=0.04), [1.0, 0.04]),
     "power": ("R", pk.Normal(proportional=0.3, power=pk.Parameter(0.5, fixed=True)), [0.3]),
     "log-normal": ("R", pk.LogNormal(0.04), [0.04]),
     "Student-t": ("R", pk.StudentT(additive=2.5), [2.5]),
-    "AR(1)": ("R", pk.Normal(additive=2.0, correlation_time=1.0), [2.0, 1.0]),
+    "AR(1)": ("R", pk.Normal(additive=2.0, correlation_time=2.0), [2.0, 2.0]),
     "censored": ("R", pk.Normal(additive=3.0), [3.0]),
     "Poisson": ("events", pk.Poisson(), []),
     "binomial": ("chance", pk.Binomial(400), []),
@@ -50,11 +50,12 @@ def simulated_fits(error, samples, sets):
         for values in (TRUTH, start)
     )
     design = pk.study(np.linspace(0, 144, samples), [pk.Dose(60, 12), pk.Dose(600, 66)], subjects=sets)
-    drawn = pk.simulate(truth, design, observe={output: observation}, seed=list(ERRORS).index(error))
+    source = pk.Normal(additive=3.0) if error == "own density" else observation
+    drawn = pk.simulate(truth, design, observe={output: source}, seed=list(ERRORS).index(error))
     table = drawn.to_frame().rename(columns={f"observed({output})": "DV"})[["id", "time", "DV"]]
 
     def fit(rows):
-        doses, lloq = [pk.Dose(60, 12), pk.Dose(600, 66)], 42 if error == "censored" else None
+        doses, lloq = [pk.Dose(60, 12), pk.Dose(600, 66)], 18 if error == "censored" else None
         return pk.fit(model, pk.read_data(rows, doses=doses, lloq=lloq), observe={output: observation})
 
     return table, fit
@@ -65,7 +66,7 @@ def covered(frame, truth):
     return 100 * np.mean((lower <= truth) & (truth <= upper), axis=0)
 
 
-def coverage(errors=tuple(ERRORS), samples=49, with_warnings=True):
+def coverage(errors=tuple(ERRORS), samples=97, with_warnings=True):
     print(
         f"Coverage (%) of 95% intervals, {SETS:,} data sets of {samples} samples: R0, kout, Imax, IC50, then the error's own"
     )
@@ -76,7 +77,7 @@ def coverage(errors=tuple(ERRORS), samples=49, with_warnings=True):
         profile, wald = covered(pk.profile(fit).to_frame(), truth), covered(fit.to_frame(), truth)
         line = f"  {error:13} profile {np.round(profile, 1)}  Wald {np.round(wald, 1)}"
         if with_warnings:  # each set alone, since one fit of many subjects shares its false alarms among them
-            warned = [bool(fit_to(rows).warnings) for _, rows in list(table.groupby("id"))[:300]]
+            warned = [bool(fit_to(rows).warnings) for _, rows in list(table.groupby("id"))[:WARNED]]
             line += f"  warned {100 * np.mean(warned):.1f}% of {len(warned)}"
         print(line, flush=True)
         every += list(profile)

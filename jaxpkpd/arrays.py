@@ -75,6 +75,8 @@ def sweep(matrix: Array, chosen: Array, least_pivot: Array | float = -np.inf) ->
     One operation thus inverts, solves and takes Schur complements. A pivot that is not above
     `least_pivot` is passed over. Returns the matrix, and which entries were eliminated.
     """
+    if not len(chosen):
+        return matrix, chosen
     rows, columns = (jnp.arange(size) for size in matrix.shape)
     floor = jnp.broadcast_to(least_pivot, chosen.shape)
 

@@ -205,3 +205,18 @@ def test_exposure_finds_peaks_between_records_and_at_corners():
         assert found[f"Cmax({name})"][0] == pytest.approx(dense[name].max(), rel=1e-5)
         assert found[f"Tmax({name})"][0] == pytest.approx(dense[name].argmax() / 100, abs=0.01)
         assert found[f"AUC({name})"][0] == pytest.approx(np.trapezoid(dense[name][0], dx=0.01), rel=1e-5)
+
+
+def test_a_sample_at_a_steady_state_dose_of_a_design_is_its_trough():
+    result = pk.simulate(
+        pk.from_equations(BOLUS), pk.study([0, 2, 12, 24], pk.Dose(100, interval=12, repeats=1, steady_state=True))
+    )
+    np.testing.assert_allclose(result["central"][0], 100 / (1 - np.exp(-1.2)) * np.exp([-1.2, -0.2, -1.2, -1.2]))
+
+
+def test_steady_state_with_filled_down_flags_idle_states_and_no_later_record():
+    peak = 100 / (1 - np.exp(-1.2))
+    rows = {"TIME": [0, 1, 2], "AMT": [100, 0, 0], "II": 12, "SS": 1, "DV": [None, 5, 4]}
+    idle = "d/dt(side) = Q * (central - side); d/dt(urine) = 0.1 * central; d/dt(total) = urine"
+    np.testing.assert_allclose(central(rows, idle, Q=0.0), peak * np.exp([-0.1, -0.2]))
+    assert central({"TIME": [0, 0], "AMT": 0, "RATE": [5, 0], "SS": [1, 0]})[0] == pytest.approx(50)

@@ -278,3 +278,26 @@ def test_each_real_warfarin_subject_is_fitted_as_well_as_by_scipy(shared):
         ours = np.sum(residuals(own_scale(fit.entries[i]), rows) ** 2) / 2
         assert ours <= best.cost + 1e-5
         assert fit.objective[i] == pytest.approx(ours, abs=1e-4)
+
+
+def test_a_lag_of_zero_is_not_held_there_by_a_sample_at_the_dose():
+    rows = {"TIME": [0, 0, *T], "AMT": [100] + [0] * 11, "DV": [None, 3.0, *oral(T - 0.1)]}
+    model = pk.from_equations(ORAL + "; alag(depot) = lag", ka=1.0, CL=1.0, V=10.0, lag=0.0)
+    fit = pk.fit(model, pk.read_data(rows), observe={"cp": pk.Normal(additive=fixed(0.1))}, starts=1)
+    assert fit["lag"][0] == pytest.approx(0.1) and fit.space.low[0, 3] == 0
+
+
+def test_a_parameter_that_runs_to_zero_leaves_the_others_their_errors():
+    y = 5 - 0.2 * T
+    fit = pk.fit(
+        pk.from_equations("y = a + b * t", a=1.0, b=1.0), table_of(y), observe={"y": pk.Normal(additive=fixed(1.0))}
+    )
+    assert list(fit.entry_status[0]) == [pk.Status.OK, pk.Status.RUNS_TO_ZERO]
+    np.testing.assert_allclose([fit["a"][0], fit.se["a"][0]], [y.mean(), 1 / np.sqrt(len(T))], rtol=1e-6)
+
+
+def test_a_fit_with_nothing_to_estimate_gives_the_likelihood():
+    y, model = noisy_curves(0)[0], pk.from_equations(CURVE, a=fixed(10.0), k=fixed(0.2))
+    fit = pk.fit(model, table_of(y), observe={"y": pk.Normal(additive=fixed(0.5))})
+    assert fit.totals()["log_likelihood"] == pytest.approx(stats.norm.logpdf(y, 10 * np.exp(-0.2 * T), 0.5).sum())
+    assert fit.to_frame().empty and "Goodness of fit" in fit.report() and "1 of 1" in str(fit)

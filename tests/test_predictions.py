@@ -227,3 +227,9 @@ def test_one_kernel_is_used_and_changes_no_result(monkeypatch, x64):
     still_marked, without = compiled()
     assert marked == (jax.default_backend() == "cpu") and not still_marked
     np.testing.assert_allclose(with_kernel, without, rtol=1e-11)
+
+
+def test_smooth_pulses_in_a_system_at_rest_are_not_skipped():
+    text = "d/dt(a) = expit((t - 30) * 50) - expit((t - 30.5) * 50); d/dt(b) = exp(-((t - 77) / 0.01)^2)"
+    result = pk.simulate(pk.from_equations(text + "; d/dt(c) = exp(-(t - 50) * (t - 50))"), pk.study([200]))
+    np.testing.assert_allclose(np.ravel(result.values), [0.5, 0.01 * np.sqrt(np.pi), np.sqrt(np.pi)], rtol=1e-5)

@@ -134,6 +134,8 @@ def test_a_bad_table_is_refused_with_its_place(text, message, tmp_path):
         ({"TIME": ["8:00", "9:30", "32:00"]}, {}),
         ({"TIME": ["8:00 AM", "9:30 AM", "8:00 AM"], "DATE": ["12/31/23", "12/31/23", "1/1/24"]}, {}),
         ({"TIME": [8, 9.5, 8], "DATE": [1, 1, 2]}, {}),
+        ({"TIME": [8, 9.5, 8], "DATE": ["31JAN2024", "31JAN2024", "01FEB2024"]}, {}),
+        ({"TIME": [8, 9.5, 8], "DATE": [20240131, 20240131, 20240201]}, {}),
         ({"TIME": ["08:00", "09:30", "08:00"], "DATE": ["1.2.2024", "1.2.2024", "2.2.2024"]}, {"date_order": "dmy"}),
         (
             {
@@ -293,3 +295,38 @@ def test_damaged_tables_give_data_or_a_clear_error(tmp_path):
             refused += 1
             assert "study.csv" in str(error)
     assert 50 < refused < 290
+
+
+def test_a_limit_censors_only_measurements_of_its_own_output():
+    rows = {"TIME": [0, 1, 1, 2, 3], "AMT": [5, 0, 0, 0, 0], "DV": [0, 0.2, 0.3, 4, "lost"], "DVID": [1, 1, 2, 1, 1]}
+    data = pk.read_data(rows | {"MDV": [0, 0, 0, 0, 1]}, lloq={1: 0.5})
+    np.testing.assert_array_equal(data.observed.value, [[np.nan, 0.5, 0.3, 4, np.nan]])
+    np.testing.assert_array_equal(data.observed.censoring, [[0, 1, 0, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("TIME,DV,DVID\n1,1,cp\n1,1,pca", {"lloq": 2}, "give lloq by DVID"),
+        ("TIME,DV,BLQ\n1,1,0\n2,0,1", {}, "row 3, column BLQ: .* not censored"),
+        ("TIME,AMT,DV\n0,5,0\n1,0,2", {"where": "DV > 0"}, "row 2, column AMT: the condition drops this dose"),
+        ("TIME,route\n1,IV\n1,PO", {"doses": [pk.Dose(1, where='route == "IV"')]}, "row 3, .* set restart"),
+        ("TIME\n0:15\n0:30", {"doses": [pk.Dose(1)]}, "start = 0"),
+        ("TIME,AMT,DVID\n0,5,1\n12,0,1\n12,5,1\n1,0,2\n12,0,2", {}, "row 5, .* unclear"),
+        ("DATE,TIME\n24-01-14,8:00\n24-01-15,9:00", {}, "date_order"),
+    ],
+)
+def test_settings_that_would_change_a_tables_meaning_are_refused(text, options, message, tmp_path):
+    with pytest.raises(pk.DataError, match=message):
+        read(tmp_path, text, **options)
+
+
+def test_times_since_the_dose_and_periods_from_several_columns():
+    for times, options in ((["0:15", "1:00"], {"start": 0}), (pd.to_timedelta(["15min", "1h"]), {})):
+        np.testing.assert_array_equal(pk.read_data({"TIME": times}, doses=[pk.Dose(1)], **options).time, [[0, 0.25, 1]])
+    data = pk.read_data(
+        {"TIME": [1, 1, 1], "route": [*"iio"], "mg": [1, 2, 2]}, restart=["route", "mg"], doses=[pk.Dose("mg")]
+    )
+    np.testing.assert_allclose(
+        pk.simulate(pk.from_equations(MODEL), data)["central"], np.exp(-0.1) * np.array([[1, 2, 2]])
+    )

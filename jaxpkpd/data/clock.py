@@ -14,6 +14,10 @@ _ORDERS = ("ymd", "mdy", "dmy")
 
 def read_times(table: Table, date_order: str | None) -> tuple[np.ndarray, bool]:
     """Each row's time, and whether it is a reading of a clock, in hours, that counts from no particular zero."""
+    if (column := table.column("TIME")).dtype.kind in "mM":  # a DataFrame's durations, or its moments
+        table.refuse(column.isna().to_numpy(), "TIME", "the time is missing")
+        is_moment = column.dtype.kind == "M"
+        return ((column - column.min() if is_moment else column) / pd.Timedelta(hours=1)).to_numpy(float), is_moment
     codes, labels = (None, []) if table.is_numeric("TIME") else table.labels("TIME")
     clocks = [_CLOCK.search(label) for label in labels]
     if codes is None or not any(clocks):
@@ -47,12 +51,20 @@ def _days(table: Table, name: str, codes: np.ndarray, dates: list[str], stated_o
     counts = [re.fullmatch(r"(-?\d{1,5})(?: days?)?", date) for date in dates]
     if all(counts):
         return np.array([float(count[1]) for count in counts if count])[codes]
-    texts = pd.Series([re.sub(r"[-/., ]+", "-", date) for date in dates])
-    readings = {order: _read_dates(texts, order) for order in ([stated_order] if stated_order else _ORDERS)}
+    parts = (re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", date) for date in dates)
+    texts = pd.Series(["-".join(re.findall(r"\d+|[^\W\d]+", date)) for date in parts])
+    # Only ISO's dashes make a leading two-digit year likely enough to ask about.
+    short_year_first = stated_order == "ymd" or bool(re.fullmatch(r"\d\d-\d\d-\d\d", dates[0]))
+    readings = {
+        order: _read_dates(texts, order, order != "ymd" or short_year_first)
+        for order in ([stated_order] if stated_order else _ORDERS)
+    }
     whole = {order: days - days[0] for order, days in readings.items() if not np.isnan(days).any()}
     if not whole:
         nearest = min(readings.values(), key=lambda days: np.isnan(days).sum())
-        table.refuse(np.isnan(nearest)[codes], name, "{} is not a date in the form that the other rows have")
+        table.refuse(
+            np.isnan(nearest)[codes], name, "{} is not a date with a day, month and year in the order of the other rows"
+        )
     first, *others = whole.values()
     if any((other != first).any() for other in others):
         position = int(np.any([other != first for other in others], axis=0)[codes].argmax())
@@ -63,9 +75,9 @@ def _days(table: Table, name: str, codes: np.ndarray, dates: list[str], stated_o
     return first[codes] - first.min()
 
 
-def _read_dates(texts: pd.Series, order: str) -> np.ndarray:
+def _read_dates(texts: pd.Series, order: str, short_year: bool) -> np.ndarray:
     days = pd.Series(np.nan, texts.index)
-    for year in ("%Y",) if order == "ymd" else ("%Y", "%y"):
+    for year in ("%Y", "%y") if short_year else ("%Y",):
         for month in ("%m", "%b", "%B"):
             layout = "-".join({"y": year, "m": month, "d": "%d"}[part] for part in order)
             moments = pd.to_datetime(texts, format=layout, errors="coerce")

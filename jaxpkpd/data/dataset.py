@@ -14,6 +14,8 @@ from ..errors import DataError
 # The bits of `Data.kind`. At one record a reset comes first, then an observation, then a dose. Padding is 0.
 RECORD, RESET, SAMPLE, MEASURED, DOSE = 1, 2, 4, 8, 16
 
+STEADY_FROM_TROUGH = 3  # in `Doses.steady`: like 1, but records at the same time do not see the dose itself
+
 CONSTANT, BY_PERIOD, OVER_TIME = range(3)  # how a column varies within a subject
 
 

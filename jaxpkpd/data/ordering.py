@@ -75,10 +75,9 @@ def acting_order(table: Table, period: np.ndarray, time: np.ndarray, kind: np.nd
     )
 
     by_time = np.lexsort((np.where(np.isin(period, period[back]), time, 0), period))
-    if "DVID" not in table:  # a table sorted by output has its own reason for the order of its runs
-        run, period, time, kind = np.cumsum(new | back)[by_time], period[by_time], time[by_time], kind[by_time]
-        tied = (time[1:] == time[:-1]) & (period[1:] == period[:-1]) & (run[1:] != run[:-1])
-        later = time[1:] > time[new][np.cumsum(new) - 1][1:]
-        unclear = tied & later & ((kind[1:] ^ kind[:-1]) & DOSE > 0)
-        refuse(period[1:][unclear], "so it is unclear whether a sample at a dose's time is before it; sort the rows")
+    run, period, time, kind = np.cumsum(new | back)[by_time], period[by_time], time[by_time], kind[by_time]
+    tied = (time[1:] == time[:-1]) & (period[1:] == period[:-1]) & (run[1:] != run[:-1])
+    later = time[1:] > time[new][np.cumsum(new) - 1][1:]
+    unclear = tied & later & ((kind[1:] ^ kind[:-1]) & DOSE > 0)
+    refuse(period[1:][unclear], "so it is unclear whether a sample at a dose's time is before it; sort the rows")
     return order[by_time]

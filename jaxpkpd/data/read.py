@@ -1,23 +1,19 @@
 """`read_data`: a file or a DataFrame to a `Data`."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..errors import DataError, suggest
+from ..errors import DataError
 from .clock import read_times
-from .dataset import DOSE, MEASURED, RECORD, RESET, Data
-from .files import Cells, Wanted, clean_name, read_cells
+from .dataset import DOSE, MEASURED, RECORD, RESET, STEADY_FROM_TROUGH, Data
 from .ordering import acting_order, find_subjects, starts_of
 from .packing import Records, pack
 from .records import (
     DOSE_COLUMNS,
-    RESERVED,
     Dose,
     doses_from_settings,
     read_doses,
@@ -26,6 +22,7 @@ from .records import (
     read_values,
     refuse_foreign_columns,
 )
+from .source import load_table
 from .table import Table
 
 
@@ -35,9 +32,9 @@ def read_data(
     columns: Mapping[str, str | Sequence[str]] | None = None,
     ignore: Sequence[str] = (),
     where: str | None = None,
-    restart: str | None = None,
+    restart: str | Sequence[str] | None = None,
     doses: Sequence[Dose | Mapping[str, Any]] = (),
-    lloq: float | str | None = None,
+    lloq: float | str | Mapping[str, float] | None = None,
     start: float | None = None,
     decimal: str | None = None,
     date_order: str | None = None,
@@ -50,9 +47,9 @@ def read_data(
         columns: The table's own names for the reserved ones, as `{"TIME": "time_h"}`. Several columns may form the ID.
         ignore: Columns to leave out.
         where: Keep the rows that meet this condition, such as `'study == "A" and dose > 0'`.
-        restart: A column whose every value is a period with a fresh clock and state.
+        restart: A column, or several, whose every value is a period with a fresh clock and state.
         doses: `Dose`s, for a table without dose rows.
-        lloq: The lower limit of quantification, or the column that holds it. A DV below it is censored.
+        lloq: The lower limit of quantification, its column, or one for each DVID. A DV below it is censored.
         start: When the initial conditions hold. By default at the first record, or at 0 if there are no dose rows.
         decimal, date_order, sheet: `"."` or `","`; `"dmy"`, `"mdy"` or `"ymd"`; a sheet's name. Needed only
             where the file leaves it open.
@@ -66,17 +63,16 @@ def read_data(
     for name, given, allowed in (("decimal", decimal, (".", ",")), ("date_order", date_order, ("dmy", "mdy", "ymd"))):
         if given is not None and given not in allowed:
             raise DataError(f"{name} must be one of {' '.join(map(repr, allowed))}, not {given!r}")
-    table = _load(source, columns or {}, [ignore] if isinstance(ignore, str) else ignore, decimal, sheet)
+    table = load_table(source, columns or {}, [ignore] if isinstance(ignore, str) else ignore, decimal, sheet)
     if where is not None:
-        table = table.keep(table.where(where))
+        table = _filtered(table, where)
     if not len(table):
         raise DataError(f"{table.source}: " + (f"no row meets the condition {where!r}" if where else "it has no rows"))
     refuse_foreign_columns(table)
 
     time, is_clock = read_times(table, date_order)
-    observed = read_values(table, lloq)
-    value = observed.get("value", np.float64(0))
-    kind = read_kinds(table, (value != 0) & ~np.isnan(value))
+    observed, has_value = read_values(table, lloq)
+    value, kind = observed.get("value", np.float64(0)), read_kinds(table, has_value)
     has_dose_rows = bool((kind & DOSE).any())
     if has_dose_rows and doses:
         raise DataError(f"{table.source}: it has dose rows of its own, so it cannot be given doses as well")
@@ -85,7 +81,13 @@ def read_data(
     order = acting_order(table, period, time, kind, undated=is_clock and "DATE" not in table and time.max() < 24)
 
     records = Records(order, subject[order], period[order], time[order], kind[order], np.ones(len(order), bool))
-    if is_clock:
+    if is_clock and doses and "DATE" not in table and time.max() < 1000 and _first_in_period(records).any():
+        if start is None:
+            raise DataError(
+                f"{table.source}: TIME is in hours and minutes, so it is unclear when the doses were given; set "
+                "start = 0 if it is the time since the dose, or give start and the doses' times as hours of the clock"
+            )
+    elif is_clock:
         records = records._replace(time=np.round(records.time - _first_in_period(records), 12))
     if doses:
         records, dose_columns = _add_doses(table, records, doses, subject, period)
@@ -103,86 +105,24 @@ def read_data(
     return pack(table, records, ids, first, dose_columns, observed, notices=tuple(notices), **described)
 
 
-def _load(
-    source: Any,
-    columns: Mapping[str, str | Sequence[str]],
-    ignore: Sequence[str],
-    decimal: str | None,
-    sheet: str | None,
-) -> Table:
-    """The source's cells, under the reserved names."""
-    renamed = {key.upper(): [own] if isinstance(own, str) else list(own) for key, own in columns.items()}
-    for key, own in renamed.items():
-        if key not in RESERVED:
-            raise DataError(f'columns: "{key}" is not a reserved name{suggest(key, RESERVED)}')
-        if not own or not all(isinstance(name, str) and name.strip() for name in own) or (len(own) > 1 and key != "ID"):
-            raise DataError(f"columns: {key} needs the name of one column; only ID can be made of several")
-    lowered = {key: [clean_name(name).lower() for name in renamed.get(key, [key])] for key in RESERVED}
-    if isinstance(source, str | os.PathLike):
-        wanted = Wanted(lowered["TIME"][0], {name for own in lowered.values() for name in own}, lowered["ID"])
-        cells, origin = read_cells(Path(source), wanted, sheet), str(source)
-    else:
-        try:
-            frame = pd.DataFrame(source)
-        except (TypeError, ValueError) as error:
-            raise DataError(f"the data must be a path, a DataFrame or a dict of columns: {error}") from None
-        frame = frame.reset_index(drop=not all(name and name not in frame for name in frame.index.names))
-        cells, origin = Cells(frame.rename(columns=clean_name)), "the DataFrame"
-
-    dropped = {"", *(name.lower() for name in ignore)}
-    frame = cells.frame.loc[:, [name.lower() not in dropped for name in cells.frame.columns]]
-    if (twice := frame.columns.str.lower().duplicated()).any():
-        raise DataError(f'{origin}: two columns are named "{frame.columns[twice][0]}", in some letter case; rename one')
-    table = Table(
-        frame.rename(columns=str.lower), {n.lower(): n for n in frame.columns}, origin, cells.separator, decimal
-    )
-    table = _without_blanks_and_comments(table)
-    found = {key: [table.column(name) for name in lowered[key]] for key in renamed}
-    frame, spellings = table.frame.copy(deep=False), dict(table.spellings)
-    for key, parts in found.items():
-        spellings[key.lower()] = "/".join(table.spellings[name] for name in lowered[key])
-        frame[key.lower()] = parts[0] if len(parts) == 1 else _joined(table, lowered[key])
-    # A reserved name that was given another meaning loses its own.
-    lost = [
-        name for key in renamed for name in lowered[key] if name.upper() in RESERVED and name.upper() not in renamed
-    ]
-    spellings = {name: spelled for name, spelled in spellings.items() if name not in lost}
-    return Table(frame[list(spellings)], spellings, origin, cells.separator, decimal)
+def _filtered(table: Table, where: str) -> Table:
+    kept = table.where(where)
+    if "AMT" in table and not (doses := table.numbers("AMT", default=0) > 0)[kept].any():
+        subject = table.labels("ID", missing=("",))[0] if "ID" in table else np.zeros(len(table))
+        cause = 'the condition drops this dose and all others, but keeps its subject; add "or AMT > 0" to it'
+        table.refuse(doses & np.isin(subject, subject[kept]), "AMT", cause)
+    return table.keep(kept)
 
 
-def _joined(table: Table, names: list[str]) -> pd.Series:
-    parts = []
-    for name in names:
-        codes, labels = table.labels(name, missing=("",))
-        table.refuse(codes < 0, name, "this part of the ID is missing")
-        parts.append(
-            pd.Series(np.array([label.replace("/", "//") for label in labels], object)[codes], table.frame.index)
-        )
-    return parts[0].str.cat(parts[1:], sep="/")
-
-
-def _without_blanks_and_comments(table: Table) -> Table:
-    keep = table.frame.select_dtypes("number").notna().any(axis=1).to_numpy(copy=True)  # quick, and nearly all
-    keep[~keep] = table.frame[~keep].notna().any(axis=1)
-    if next(iter(table.spellings), None) == "c":
-        codes, labels = table.labels("C")
-        if not labels or any(label.upper().startswith("C") for label in labels):
-            keep = keep & ~np.array([*(label.upper().startswith("C") for label in labels), False])[codes]
-            table = table.only(*list(table.spellings)[1:])
-    if keep.any():  # a first row without any number holds the units
-        first = table.frame.iloc[keep.argmax()].dropna()
-        keep[keep.argmax()] = (
-            any(re.match(r"[-+−<]?[.,]?\d(?!/)", str(cell).strip()) for cell in first) or keep.sum() == 1
-        )
-    return table.keep(keep)
-
-
-def _periods(table: Table, subject: np.ndarray, restart: str) -> np.ndarray:
+def _periods(table: Table, subject: np.ndarray, restart: str | Sequence[str]) -> np.ndarray:
     """Periods numbered by subject, and within it in order of appearance."""
-    codes, labels = table.labels(restart)
-    table.refuse(codes < 0, restart, "the period is missing")
-    appearance, keys = pd.factorize(subject * len(labels) + codes)
-    return np.argsort(np.argsort(keys // len(labels), kind="stable"))[appearance]
+    appearance = subject
+    for name in [restart] if isinstance(restart, str) else restart:
+        codes, labels = table.labels(name)
+        table.refuse(codes < 0, name, "the period is missing")
+        appearance = pd.factorize(appearance * len(labels) + codes)[0]
+    owners = subject[np.unique(appearance, return_index=True)[1]]
+    return np.argsort(np.argsort(owners, kind="stable"))[appearance]
 
 
 def _first_in_period(records: Records) -> np.ndarray:
@@ -215,9 +155,13 @@ def _add_doses(
         parts.append(Records(rows, subject[rows], period[rows], dose_table.numbers("TIME"), kind, kind == 0))
         columns.append(pd.DataFrame(read_doses(dose_table)))
     merged = Records(*map(np.concatenate, zip(*parts)))
-    order = np.lexsort((merged.time, merged.period))
+    # A sample at a dose's time comes before it. But one at steady state must see the earlier doses, as a trough.
+    table_of_doses = pd.concat(columns, ignore_index=True)
+    table_of_doses["steady"] *= STEADY_FROM_TROUGH
+    not_steady = np.append(np.ones(len(records.time), bool), table_of_doses["steady"] == 0)
+    order = np.lexsort((not_steady, merged.time, merged.period))
     added = order[order >= len(records.time)] - len(records.time)
-    return merged.take(order), pd.concat(columns, ignore_index=True).iloc[added]
+    return merged.take(order), table_of_doses.iloc[added]
 
 
 def _add_restarts(records: Records, begins: np.ndarray) -> Records:

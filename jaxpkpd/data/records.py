@@ -2,13 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..errors import DataError
+from ..errors import DataError, suggest
 from .dataset import DOSE, MEASURED, RECORD, RESET, SAMPLE
 from .table import BELOW_LIMIT, Table, label_of
 
@@ -89,7 +89,10 @@ def read_kinds(table: Table, has_value: np.ndarray) -> np.ndarray:
         table.refuse(unstated & (table.numbers("SS", default=0) == 0), "AMT", "this dose has no amount")
         measured &= sample
     else:
-        dose, reset = (amount != 0) | (table.numbers("SS", default=0) != 0), np.zeros(len(table), bool)
+        dose, reset = (
+            (amount != 0) | (table.numbers("SS", default=0) * table.numbers("RATE", default=0) != 0) & ~has_value,
+            np.zeros(len(table), bool),
+        )
         sample = ~dose | (has_value & measured)
         if "DV" in table:  # with a column per output, a dose row's values are judged when the outputs are known
             measured &= sample
@@ -147,34 +150,57 @@ def read_outputs(table: Table, measured: np.ndarray) -> tuple[np.ndarray | None,
     return codes, tuple(labels), name
 
 
-def read_values(table: Table, lloq: float | str | None) -> dict[str, np.ndarray]:
-    """DV with its censoring: the columns of `Observed`, but for `output`."""
+def _limits(table: Table, lloq: Any) -> np.ndarray:
+    """Each row's quantification limit, or NaN."""
+    if lloq is None or isinstance(lloq, str):
+        return table.numbers(lloq) if lloq else np.broadcast_to(np.nan, len(table))
+    codes, labels = table.labels("DVID") if "DVID" in table else (np.zeros(len(table), int), [])
+    if not isinstance(lloq, Mapping):
+        if len(set(labels) - {"0"}) > 1:
+            raise DataError(
+                f"{table.source}: it has several outputs, so give lloq by DVID, as {{ {labels[0]} = {lloq} }}"
+            )
+        return np.full(len(table), lloq, float)
+    if unknown := [key for key in lloq if str(key) not in labels]:
+        raise DataError(f'{table.source}: lloq names "{unknown[0]}", which is no DVID{suggest(unknown[0], labels)}')
+    by_label = {str(key): limit for key, limit in lloq.items()}
+    return np.array([*(by_label.get(label, np.nan) for label in labels), np.nan], float)[codes]
+
+
+def read_values(table: Table, lloq: Any) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """DV with its censoring, as columns of `Observed`; and which cells hold something other than 0."""
+    below = np.zeros(len(table), bool)
     if "DV" not in table:
         if lloq is not None or "CENS" in table:
             raise DataError(f'{table.source}: censoring needs a DV column; set columns = {{ DV = "..." }}')
-        return {}
-    below = np.zeros(len(table), bool)
-    limits = (
-        None if lloq is None else table.numbers(lloq) if isinstance(lloq, str) else np.full(len(table), lloq, float)
+        return {}, below
+    limits, used = (
+        _limits(table, lloq),
+        (table.numbers("MDV", default=0) == 0) & (table.numbers("EVID", default=0) == 0),
     )
     if not table.is_numeric("DV"):
         codes, labels = table.labels("DV")
-        below = np.array([*(label.startswith("<") for label in labels), False])[codes]
-        if limits is not None:
-            worded = np.array([*(bool(BELOW_LIMIT.fullmatch(label)) for label in labels), False])[codes]
-            table.refuse(worded & np.isnan(limits), "DV", "{} has no limit on its row")
-            table = table.replace("DV", table.column("DV").astype(object).mask(worded, "0"))
-            below |= worded
-    value = table.numbers("DV", prefix="<")
-    if limits is not None:
-        under = value < limits
+        worded = np.array([*(bool(BELOW_LIMIT.fullmatch(label)) for label in labels), False])[codes] & ~np.isnan(limits)
+        below = worded | np.array([*(label.startswith("<") for label in labels), False])[codes]
+        table = table.replace("DV", table.column("DV").astype(object).mask(worded, "0").where(used))
+    value, censoring = table.numbers("DV", prefix="<"), _coded(table, "CENS", (-1, 0, 1))
+    has_value = below | ((value != 0) & ~np.isnan(value))
+    if lloq is not None:
+        under = (value < limits) & (censoring == 0)
         value, below = np.where(under & ~(below & (value > 0)), limits, value), below | under
-    censoring = np.where(below, 1, _coded(table, "CENS", (-1, 0, 1))).astype(np.int32)
+    censoring = np.where(below, 1, censoring).astype(np.int32) * (
+        used & (has_value | (table.numbers("AMT", default=0) == 0))
+    )
+    if "BLQ" in table:
+        codes, labels = table.labels("BLQ")
+        flagged = np.array([*(label.lower() in ("1", "y", "yes", "true", "blq") for label in labels), False])[codes]
+        cause = 'this value is flagged but not censored; set lloq, or ignore = ["BLQ"] to fit it as it is'
+        table.refuse(flagged & used & ~np.isnan(value) & (censoring == 0), "BLQ", cause)
+    if not censoring.any():
+        return {"value": value}, has_value
     limit = table.numbers("LIMIT") if "LIMIT" in table else np.full(len(table), np.nan)
     table.refuse((censoring != 0) & (censoring * (value - limit) <= 0), "LIMIT", "{} is on the wrong side of DV")
-    if not censoring.any():
-        return {"value": value}
-    return {"value": value, "censoring": censoring, "limit": limit}
+    return {"value": value, "censoring": censoring, "limit": limit}, has_value
 
 
 def doses_from_settings(table: Table, dose: Dose, number: int, period: np.ndarray) -> tuple[np.ndarray, Table]:
@@ -182,13 +208,17 @@ def doses_from_settings(table: Table, dose: Dose, number: int, period: np.ndarra
     chosen = np.flatnonzero(table.where(dose.where) if dose.where else np.ones(len(table), bool))
     if not len(chosen):
         raise DataError(f"{table.source}: no row meets dose {number}'s condition {dose.where!r}")
+    if not isinstance(dose.time, str):
+        left_out = np.isin(period, period[chosen]) & ~np.isin(np.arange(len(table)), chosen)
+        cause = f"dose {number}'s condition holds for only some rows of this subject; if these are periods, set restart"
+        table.refuse(left_out, "TIME", cause)
     given = dose.columns()
     frame = pd.DataFrame({k: table.numbers(v)[chosen] if isinstance(v, str) else v for k, v in given.items()}, chosen)
     by_dose = frame.groupby([period[chosen], frame["TIME"].to_numpy()], sort=False)
     for name, column in given.items():
         if isinstance(column, str):
             differs = (by_dose[name].transform("first") != frame[name]) & frame[name].notna() & frame["TIME"].notna()
-            cause = "{} differs from an earlier row for the same dose; if these are separate periods, set restart"
+            cause = "{} differs from an earlier row for the same dose; if these are separate periods, add the column to restart"
             table.refuse(np.isin(np.arange(len(table)), chosen[differs]), column, cause)
     rows = frame.assign(position=chosen).groupby([period[chosen], frame["TIME"].to_numpy()], sort=False).first()
     undosed = ~np.isin(period, period[rows["position"][rows["AMT"].notna()]])

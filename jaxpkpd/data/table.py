@@ -182,7 +182,7 @@ class Table:
         """The rows for which an expression in the column names holds."""
 
         def look_up(name: str, rule: str | None) -> np.ndarray | Text:
-            if name.lower() == "id" and not any(quote in condition for quote in "\"'"):
+            if name.lower() == "id" and not re.search(r"""(?i)\bid\s*[=!]=\s*["']|["']\s*[=!]=\s*id\b""", condition):
                 return self.numbers(name)
             if name.lower() == "id":
                 codes, labels = self.labels(name, missing=("",))

@@ -52,7 +52,7 @@ def bands_of(fit: Fit, subjects: np.ndarray, times: Any, level: float) -> pd.Dat
     (outputs, _), _ = with_retries(
         lambda likelihood, args: study.driver.map(_Laws(likelihood), *args),
         study.likelihoods,
-        (point.reshape(-1, point.shape[-1]), take(problem, np.arange(len(subjects)).repeat(size + 1))),
+        (np.concatenate(point), take(problem, np.arange(len(subjects)).repeat(size + 1))),
         stalled=lambda results: results[1] == Status.TOO_MANY_STEPS,
     )
 

@@ -108,6 +108,9 @@ def assemble(model: Model, data: Data, observe: Mapping[str, Observation], optio
     for name, value, setting in zip(names, values, settings):
         if setting.per_subject and len(value) != len(data):
             raise ModelError(f"{name} has {len(value)} values, but the data have {len(data)} subjects")
+    for i in programs[0].lags:  # a negative lag cannot be solved, whatever the value it starts from
+        if settings[i].lower is None and not settings[i].kept_positive:
+            settings[i] = dataclasses.replace(settings[i], lower=0.0)
     whole = guess_values(Parts(parts.skeleton, names, values, settings), data, dict(zip(observe, measured)), pooled)
 
     estimated = tuple(i for i, setting in enumerate(settings) if not setting.fixed)

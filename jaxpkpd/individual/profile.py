@@ -149,12 +149,10 @@ def _critical_roots(fit: Fit, subject: np.ndarray, entry: np.ndarray, sign: np.n
     roots = np.where(
         np.isfinite(df), np.sqrt(n * np.log1p(special.stdtrit(df, probability) ** 2 / df)), special.ndtri(probability)
     )
-    # For an SD itself, m σ̂²/σ² is χ² with m (n − p)/n degrees of freedom, where m observations inform it.
-    is_sd = np.append(fit.description.is_sd, [False] * len(fit.description.constants)).astype(bool)[entry]
-    m = (fit.entries[subject, entry] / fit.entry_se[subject, entry]) ** 2 / 2 * n / df
-    q = special.chdtri(m * df / n, np.where(sign < 0, 1 - probability, probability))
-    exact = np.where(sign * (m - q) > 0, np.sqrt(q - m - m * np.log(q / m)), 0.0)
-    return np.where(is_sd & (m >= 4), np.maximum(exact, 0.2), roots)
+    limits, m = fit.sd_limits(level)
+    ratio = (fit.entries[subject, entry] / limits[(sign > 0).astype(int), subject, entry]) ** 2
+    exact = np.where(sign * (1 - ratio) > 0, np.sqrt(m[subject, entry] * (ratio - 1 - np.log(ratio))), 0.0)
+    return np.where(np.isnan(ratio), roots, np.maximum(exact, 0.2))
 
 
 class _Search:

@@ -187,7 +187,7 @@ class Fit(eqx.Module):
         criteria = {"aic": 2 * k - 2 * log_likelihood, "bic": k * math.log(max(n, 1)) - 2 * log_likelihood}
         return {"log_likelihood": log_likelihood, "ofv": ofv, **criteria, "parameters": k, "observations": n}
 
-    def intervals(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+    def intervals(self, level: float = 0.95) -> tuple[np.ndarray, ...]:
         """Wald limits for each entry, symmetric on the scale of estimation; Student's t if an SD was estimated."""
         estimate, df = np.asarray(self.entries, float), np.asarray(self.df, float)
         padding = [(0, 0)] * (estimate.ndim - 1) + [(0, len(self.description.constants))]
@@ -204,7 +204,21 @@ class Fit(eqx.Module):
             return np.clip(moved, low, high)
 
         with np.errstate(all="ignore"):
-            return limit(-half), limit(half)
+            sd_limits = (np.clip(it, low, high) for it in self.sd_limits(level)[0])
+            return tuple(np.where(np.isnan(exact), limit(step), exact) for exact, step in zip(sd_limits, (-half, half)))
+
+    def sd_limits(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper limits of the entries that are SDs, or else NaN; and m, how many observations inform each.
+
+        An ML estimate of an SD is too small, but m σ̂²/σ² is χ² with m (n − p)/n degrees of freedom.
+        """
+        is_sd = np.append(self.description.is_sd, [False] * len(self.description.constants)).astype(bool)
+        estimate, se, kept = (np.asarray(it, float) for it in (self.entries, self.entry_se, self.df / self.n))
+        m = (estimate / se) ** 2 / 2 / kept
+        m = np.where(is_sd & (m >= 4), m, np.nan)
+        return np.stack(
+            [estimate * np.sqrt(m / special.chdtri(m * kept, p)) for p in (1 - quantile(level), quantile(level))]
+        ), m
 
     def common(self) -> np.ndarray:
         """Which entries are the same for all subjects by construction."""

@@ -75,7 +75,7 @@ class _Summarise:
 
         _, pull, shared_prior = space.penalty(point, space.shared)
         matrix, status = covariance(point, gradient + pull, information + shared_prior, space)
-        leverage = jnp.where(diagonal(matrix) > 0, 1 - dot(space.penalty(point, np.True_)[2], matrix), 0.0)
+        leverage = jnp.where(space.held, 0.0, 1 - dot(space.penalty(point, np.True_)[2], matrix))
         if meat is not None:
             matrix = product(matrix, meat + shared_prior, matrix)
         # The delta method. A constant that moves with a doubtful estimate is doubtful too.

@@ -58,7 +58,7 @@ def _by_column(data: Data, names: list[str]) -> list[Measured]:
 
 def _by_row(program: Program, data: Data, names: list[str]) -> list[Measured]:
     xp, observed, layout = namespace(data), data.observed, data.layout
-    if len(names) == 1 and (layout.output_column != "DVID" or len(layout.outputs) <= 1):
+    if len(names) == 1 and (layout.output_column != "DVID" or len(set(layout.outputs) - {""}) <= 1):
         if layout.output_column == "DVID" and set(layout.outputs) & (set(program.names) - set(names)):
             raise DataError(f"{layout.source}: DVID says that the values are of {layout.outputs[0]}, not {names[0]}")
         return [Measured(observed.value, observed.censoring, observed.limit)]
@@ -87,8 +87,8 @@ def _output_of(label: str, program: Program, layout: Layout, names: list[str]) -
         position = number - len(states) * (layout.output_column == "CMT")
         if 0 <= position < len(names):
             return position
-    which = f'has "{label}"' if label else "is missing on some observations"
+    which = f'has "{label}"' if label else "is missing or 0 on some observations"
     raise DataError(
         f"{layout.source}, column {layout.output_column}: it {which}, which does not pick one of the observed outputs "
-        f"({listed(names)}); name the output in a column DVID, or leave those rows out with where"
+        f"({listed(names)}); name the output in a column DVID, or leave those observations out with where"
     )

@@ -49,12 +49,14 @@ def movable(point: Array, space: Space) -> Array:
 
 def covariance(point: Array, gradient: Array, information: Array, space: Space) -> tuple[Array, Array]:
     """The covariance of `point`, with entries at a bound held there, and each entry's status."""
-    inside = movable(point, space)
+    # One that has run to an open end is held there like one at a bound, so that it does not taint the others.
+    ran_off = movable(point, space) & (space.scale != LINEAR) & (abs(gradient) > 0.5 * abs(diagonal(information)))
+    inside = movable(point, space) & ~ran_off
     blocks = eliminate(information, inside, jnp.zeros_like(inside))
     # At a maximum the Newton step is 0. Where the supremum lies at an open end, it stays long however far one goes.
     open_ended = inside & (space.scale != LINEAR)
-    newton = -dot(blocks.inverse, jnp.where(inside, gradient, 0.0))
-    runs = open_ended & (abs(newton) > 0.5)
+    newton = -jnp.where(ran_off, gradient, dot(blocks.inverse, jnp.where(inside, gradient, 0.0)))
+    runs = ran_off | (open_ended & (abs(newton) > 0.5))
     widest = jnp.where(space.scale == LINEAR, space.upper - space.lower, _WIDEST_LOG_ERROR)
     vague = (diagonal(blocks.inverse) > widest**2) & (space.weight == 0)
     status = first_of(

@@ -9,7 +9,7 @@ lagged dose's keys err early, so an observation at its arrival sees it; an unlag
 observation at that time is a trough.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..arrays import all_of, select
-from ..data.dataset import Doses
+from ..data.dataset import STEADY_FROM_TROUGH, Doses
 from ..model.base import Dosing
 
 
@@ -68,8 +68,8 @@ def at(arrays: Any, index: Array) -> Any:
     )
 
 
-def train_of(dose: Doses, time: Array, dosing: Mapping[int, Dosing], tick: Array) -> Train:
-    """`dosing` is by compartment code."""
+def train_of(dose: Doses, time: Array, dosing: Mapping[int, Dosing], tick: Array, unseen: Sequence[bool]) -> Train:
+    """`dosing` and `unseen` are by compartment code. No result is computed from an unseen compartment's state."""
 
     def setting(name: str, default: float) -> Any:
         value: Any = np.float64(default)
@@ -86,7 +86,11 @@ def train_of(dose: Doses, time: Array, dosing: Mapping[int, Dosing], tick: Array
         return train
 
     now, early = ticks(time, tick), ticks(time + lag, tick) - 2
-    train = train._replace(start=time + lag, key=jnp.maximum(early, now), steady=dose.steady)
+    # Where no value can tell, a lag of 0 comes after the records at its time. Its derivative is then the one from above.
+    late = [dose.compartment == code for code, given in dosing.items() if given.lag is not None and unseen[code]]
+    late += [] if dose.steady is None else [dose.steady == STEADY_FROM_TROUGH]
+    key = jnp.maximum(early, now + (1 - all_of(~it for it in late).astype(float)))
+    train = train._replace(start=time + lag, key=key, steady=dose.steady)
     if dose.interval is not None:
         period = jnp.maximum(ticks(dose.interval, tick) + jnp.where(early > now, -1, 2), 1)
         count = jnp.asarray(1 if dose.repeats is None else 1 + dose.repeats, float)

@@ -19,7 +19,8 @@ Row = list[Course]  # the varying covariates at one record
 
 
 class Dynamics:
-    def __init__(self, program: Program, model: Model, subject: Subject) -> None:
+    def __init__(self, program: Program, model: Model, subject: Subject, longest_leg: Array | None = None) -> None:
+        self.longest_leg = longest_leg
         self.program, self.model, self.baseline_factor = program, model, subject.baseline_factor
         self.constant = {use: subject.columns[use.column] for use in program.uses if use.rule == "constant"}
         self.varying = [use for use in program.uses if use.rule != "constant"]
@@ -91,6 +92,8 @@ class Dynamics:
             for times in self.model.breakpoints(self.at_record(row))
             for time in jnp.ravel(jnp.asarray(times, float))
         ]
+        if self.longest_leg is not None:
+            declared.append((jnp.floor(t / self.longest_leg) + 1) * self.longest_leg)
         return [*declared, *switch_times(self.graph, t, jax.tree.leaves(row))]
 
     def next_jump(self, t: Array, row: Row) -> Array:

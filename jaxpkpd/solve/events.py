@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from .steady import linear_steady_state, steady_state
 from .way import Control, Motion, Way
 
 _TICK = 2.0**-46  # of the subject's time span
+_LEGS = 128  # at least, where the rates curve with time: steps from rest are long, and would pass over a pulse
 _NUDGE = 8  # ticks; a jump is closer than this to no time but its own
 
 
@@ -44,8 +45,8 @@ def solve(
 ) -> Solution:
     """The states and outputs in `names`, and the exposure to those in `exposures`, for which see `WithAreas`."""
     reads = dict(zip(program.names, [*({i} for i in range(len(program.states))), *program.reads]))
-    way = program.way.reporting({i for name in (*names, *exposures) for i in reads[name]})
-    loop = _EventLoop(dataclasses.replace(program, way=way), values, subject)
+    states = {i for name in (*names, *exposures) for i in reads[name]}
+    loop = _EventLoop(dataclasses.replace(program, way=program.way.reporting(states)), values, subject, states)
     report = hoisted(functools.partial(loop.dynamics.report, names), *loop.dynamics.example)
 
     def visit(place: _Place, record: tuple[Array, Array, Row]) -> tuple[_Place, list[Array]]:
@@ -67,10 +68,13 @@ def solve(
 
 
 class _EventLoop:
-    def __init__(self, program: Program, values: Sequence[Array], subject: Subject) -> None:
+    def __init__(self, program: Program, values: Sequence[Array], subject: Subject, reported: Collection[int]) -> None:
         self.program, self.subject, self.way = program, subject, program.way
-        self.dynamics = Dynamics(program, program.skeleton.build(values), subject)
-        self.tick = _TICK * _largest(abs(lax.stop_gradient(subject.time)), abs(lax.stop_gradient(subject.start)))
+        span = _largest(abs(lax.stop_gradient(subject.time)), abs(lax.stop_gradient(subject.start)), least=0.0)
+        span = jnp.where(span > 0, span, 1.0)
+        longest_leg = span / _LEGS if program.smooth_in_time else None
+        self.dynamics = Dynamics(program, program.skeleton.build(values), subject, longest_leg)
+        self.tick, self.unseen = _TICK * span, [i not in reported for i in program.targets]
         self.trains: Train | None = None
         if (doses := subject.doses) is not None:
             if doses.steady is not None and doses.interval is not None:  # a cycle may outlast the records
@@ -83,7 +87,7 @@ class _EventLoop:
         if dose.steady is not None:  # a constant infusion has no interval, and any will do for its cycle
             interval = 0.0 if dose.interval is None else dose.interval
             dose = dose._replace(interval=jnp.where((dose.steady > 0) & (interval == 0), self.tick / _TICK, interval))
-        return train_of(dose, time, self.dynamics.dosing(time, row), self.tick)
+        return train_of(dose, time, self.dynamics.dosing(time, row), self.tick, self.unseen)
 
     def first_place(self, values: Sequence[Array], exposures: Sequence[str]) -> _Place:
         dynamics, start = self.dynamics, self.subject.start
@@ -175,7 +179,9 @@ class _EventLoop:
         if train.steady is not None:
             wanted = dosed & (train.steady > 0) & (motion.control.status == Status.OK)
             motion = self.way.if_needed(wanted, lambda motion: self.settle(motion, train, row, wanted), motion)
-            taken_up = taken_up._replace(first=jnp.where(train.steady == 1, cursor.seen, cursor.first))
+            taken_up = taken_up._replace(
+                first=jnp.where((train.steady > 0) & (train.steady != 2), cursor.seen, cursor.first)
+            )
         return _Place(motion, select(dosed, taken_up, cursor), exposure)
 
     def settle(self, motion: Motion, train: Any, row: Row, wanted: Array) -> Motion:

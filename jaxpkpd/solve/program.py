@@ -53,7 +53,9 @@ class Program:
     targets: tuple[int, ...]  # the state that each compartment label stands for
     has_resets: bool
     linear: bool
-    inert: frozenset[int]  # states that no rate depends on, such as an AUC
+    smooth_in_time: bool  # whether the rates depend on t other than piecewise linearly
+    lags: frozenset[int]  # the parameters that are a lag as they stand
+    inert: frozenset[int]  # states that only accumulate, such as an AUC
     assumed: frozenset[int]  # states that start away from 0, but have no parameter of their own for it
     atol: float
     way: Way
@@ -97,7 +99,7 @@ def plan(parts: Parts, data: Data, solver: Solver | None, can_retry: bool) -> li
 def _plan(
     skeleton: Skeleton, names: tuple[str, ...], shapes: tuple[Any, ...], layout: Layout, infuses: bool, solver: Solver
 ) -> tuple[Program, ...]:
-    states, outputs, uses, dosing = _explore(skeleton, names, shapes, layout)
+    states, outputs, uses, dosing, lags = _explore(skeleton, names, shapes, layout)
     targets = tuple(_target(label, states, layout) for label in layout.compartments)
     for used, setting, code in zip(layout.has_modelled, ("rate", "duration"), (-1, -2)):
         if used and not any(setting in dosing.get(states[i], ()) for i in targets):
@@ -134,7 +136,9 @@ def _plan(
         targets=targets,
         has_resets=layout.has_resets,
         linear=linear,
-        inert=frozenset(range(size)) - driven_by,
+        smooth_in_time=not is_affine(field, graph.inputs[:1], piecewise=True),
+        lags=lags,
+        inert=_inert(reads[:size]),
         assumed=_assumed(skeleton, states, uses, shapes, graph),
         atol=solver.atol,
     )
@@ -154,6 +158,14 @@ def _assumed(
     reads = dependence(graph, [*[()] * len(uses), *parameters])
     is_zero = [node in graph.constants and graph.constants[node] == 0 for node in graph.outputs]
     return frozenset(i for i in range(len(states)) if not is_zero[i] and reads[i] <= elsewhere)
+
+
+def _inert(reads: Sequence[frozenset[Any]]) -> frozenset[int]:
+    """The states that no rate depends on, but those of other such states."""
+    active = set(range(len(reads)))
+    while unread := active.difference(*(reads[i] for i in active)):
+        active -= unread
+    return frozenset(range(len(reads))) - active
 
 
 def _chains(field: Graph, reads: Sequence[frozenset[Any]]) -> tuple[frozenset[int], frozenset[int]]:
@@ -198,12 +210,13 @@ def _ways(
 
 def _explore(
     skeleton: Skeleton, names: Sequence[str], shapes: Sequence[Any], layout: Layout
-) -> tuple[tuple[str, ...], tuple[str, ...], tuple[Use, ...], dict[str, set[str]]]:
+) -> tuple[tuple[str, ...], tuple[str, ...], tuple[Use, ...], dict[str, set[str]], frozenset[int]]:
     """Call each of the model's methods once, to check them and to learn its states, outputs, columns and dosing."""
     uses: dict[Use, None] = {}
     states: list[str] = []
     outputs: list[str] = []
     dosing: dict[str, set[str]] = {}
+    lags: set[int] = set()
 
     def look_up(name: str, rule: str | None) -> Any:
         use, column = resolve(name, rule, layout, [*names, *states])
@@ -233,10 +246,11 @@ def _explore(
             dosing[name] = set(
                 _scalars("dosing", {key: value for key, value in vars(given).items() if value is not None})
             )
+            lags.update(i for i, value in enumerate(values) if value is given.lag)
         model.breakpoints(covariates)
 
     jax.eval_shape(call_all, list(shapes))
-    return tuple(states), tuple(outputs), tuple(uses), dosing
+    return tuple(states), tuple(outputs), tuple(uses), dosing, frozenset(lags)
 
 
 def _scalars(method: str, result: Any) -> list[str]:

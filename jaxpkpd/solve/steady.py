@@ -22,7 +22,10 @@ _LEAST_DAMPING = 1e-9
 def linear_steady_state(cycle: Cycle, y: list[Array], way: Way) -> tuple[list[Array], Array]:
     """Φ is affine, so y + (I − Φ')⁻¹ (Φ(y) − y) is the fixed point, whatever y is."""
     (*end, status), slopes = partials(lambda y: _flat(cycle(y, way)), y)
-    factors = sparse.factorise(sparse.shifted_negative(slopes[:-1], np.float64(1)))
+    matrix = sparse.shifted_negative(slopes[:-1], np.float64(1))
+    for i, row in enumerate(matrix):  # a compartment that nothing enters or leaves is already steady
+        row[i] = jnp.where(all_of(entry == 0 for entry in (*row.values(), end[i] - y[i])), 1.0, row[i])
+    factors = sparse.factorise(matrix)
     step = sparse.substitute(factors, [b - a for a, b in zip(y, end)])
     decays = all_of((row[i] > 0) & (row[i] < 1e12) for i, row in enumerate(factors))
     return [a + d for a, d in zip(y, step)], flag(status, ~decays, Status.NO_STEADY_STATE)

@@ -100,9 +100,9 @@ def _degree(op: Op, given: list[int], piecewise: bool) -> int:
     return OTHER
 
 
-def is_affine(graph: Graph, variables: Collection[Node]) -> bool:
+def is_affine(graph: Graph, variables: Collection[Node], piecewise: bool = False) -> bool:
     """Whether every output is a + B·variables, with a and B free of them."""
-    found = degrees(graph, variables)
+    found = degrees(graph, variables, piecewise)
     return all(found.get(node, CONSTANT) != OTHER for node in graph.outputs)
 
 

@@ -9,7 +9,16 @@ from .graph import Graph, Op
 from .structure import AFFINE, CONSTANT, degrees, dependence
 from .tangents import ONE, push
 
-_COMPARISONS = {"lt", "le", "gt", "ge", "max", "min", "abs", "sign"}  # the last two compare with 0
+_COMPARISONS = {"lt", "le", "gt", "ge", "max", "min"}
+_COMPARISONS |= {
+    "abs",
+    "sign",
+    "logistic",
+    "tanh",
+    "erf",
+    "square",
+    "integer_pow",
+}  # with 0, the middle of a smooth switch
 _PERIODIC = {"floor", "ceil", "round", "rem"}
 
 

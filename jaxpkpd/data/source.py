@@ -1,0 +1,89 @@
+"""A file or a DataFrame as a `Table` under the reserved column names."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..errors import DataError, suggest
+from .files import Cells, Wanted, clean_name, read_cells
+from .records import RESERVED
+from .table import Table
+
+
+def load_table(
+    source: Any,
+    columns: Mapping[str, str | Sequence[str]],
+    ignore: Sequence[str],
+    decimal: str | None,
+    sheet: str | None,
+) -> Table:
+    """The source's cells, under the reserved names."""
+    renamed = {key.upper(): [own] if isinstance(own, str) else list(own) for key, own in columns.items()}
+    for key, own in renamed.items():
+        if key not in RESERVED:
+            raise DataError(f'columns: "{key}" is not a reserved name{suggest(key, RESERVED)}')
+        if not own or not all(isinstance(name, str) and name.strip() for name in own) or (len(own) > 1 and key != "ID"):
+            raise DataError(f"columns: {key} needs the name of one column; only ID can be made of several")
+    lowered = {key: [clean_name(name).lower() for name in renamed.get(key, [key])] for key in RESERVED}
+    if isinstance(source, str | os.PathLike):
+        wanted = Wanted(lowered["TIME"][0], {name for own in lowered.values() for name in own}, lowered["ID"])
+        cells, origin = read_cells(Path(source), wanted, sheet), str(source)
+    else:
+        try:
+            frame = pd.DataFrame(source)
+        except (TypeError, ValueError) as error:
+            raise DataError(f"the data must be a path, a DataFrame or a dict of columns: {error}") from None
+        frame = frame.reset_index(drop=not all(name and name not in frame for name in frame.index.names))
+        cells, origin = Cells(frame.rename(columns=clean_name)), "the DataFrame"
+
+    dropped = {"", *(name.lower() for name in ignore)}
+    frame = cells.frame.loc[:, [name.lower() not in dropped for name in cells.frame.columns]]
+    if (twice := frame.columns.str.lower().duplicated()).any():
+        raise DataError(f'{origin}: two columns are named "{frame.columns[twice][0]}", in some letter case; rename one')
+    table = Table(
+        frame.rename(columns=str.lower), {n.lower(): n for n in frame.columns}, origin, cells.separator, decimal
+    )
+    table = _without_blanks_and_comments(table)
+    found = {key: [table.column(name) for name in lowered[key]] for key in renamed}
+    frame, spellings = table.frame.copy(deep=False), dict(table.spellings)
+    for key, parts in found.items():
+        spellings[key.lower()] = "/".join(table.spellings[name] for name in lowered[key])
+        frame[key.lower()] = parts[0] if len(parts) == 1 else _joined(table, lowered[key])
+    # A reserved name that was given another meaning loses its own.
+    lost = [
+        name for key in renamed for name in lowered[key] if name.upper() in RESERVED and name.upper() not in renamed
+    ]
+    spellings = {name: spelled for name, spelled in spellings.items() if name not in lost}
+    return Table(frame[list(spellings)], spellings, origin, cells.separator, decimal)
+
+
+def _joined(table: Table, names: list[str]) -> pd.Series:
+    parts = []
+    for name in names:
+        codes, labels = table.labels(name, missing=("",))
+        table.refuse(codes < 0, name, "this part of the ID is missing")
+        parts.append(
+            pd.Series(np.array([label.replace("/", "//") for label in labels], object)[codes], table.frame.index)
+        )
+    return parts[0].str.cat(parts[1:], sep="/")
+
+
+def _without_blanks_and_comments(table: Table) -> Table:
+    keep = table.frame.select_dtypes("number").notna().any(axis=1).to_numpy(copy=True)  # quick, and nearly all
+    keep[~keep] = table.frame[~keep].notna().any(axis=1)
+    if next(iter(table.spellings), None) == "c":
+        codes, labels = table.labels("C")
+        if not labels or any(label.upper().startswith("C") for label in labels):
+            keep = keep & ~np.array([*(label.upper().startswith("C") for label in labels), False])[codes]
+            table = table.only(*list(table.spellings)[1:])
+    if keep.any():  # a first row without any number holds the units
+        first = table.frame.iloc[keep.argmax()].dropna()
+        keep[keep.argmax()] = (
+            any(re.match(r"[-+−<]?[.,]?\d(?!/)", str(cell).strip()) for cell in first) or keep.sum() == 1
+        )
+    return table.keep(keep)
