@@ -78,7 +78,7 @@ def fits(options):
 
     model, observe, values = w2()
     table = w2_table(values)
-    ours = peers.timed(pk.fit, model, pk.read_data(table), observe=observe, starts=1, repeats=3)
+    ours = peers.timed(pk.fit, model, pk.read_data(table), observe=observe, starts=1, checks=False, repeats=3)
     typical = np.log(list(W1_TYPICAL.values()))
 
     def objective(logs):
@@ -125,7 +125,7 @@ def cores(options):
     w1, (model, observe, values) = simulations()["W1"], w2()
     calls = {
         "W1": functools.partial(pk.simulate, w1.model(), pk.read_data(w1.table())),
-        "W2": functools.partial(pk.fit, model, pk.read_data(w2_table(values)), observe=observe, starts=1),
+        "W2": functools.partial(pk.fit, model, pk.read_data(w2_table(values)), observe=observe, starts=1, checks=False),
     }
     allowed = sorted(os.sched_getaffinity(0))
     for name, call in calls.items():

@@ -67,9 +67,7 @@ def covered(frame, truth):
 
 
 def coverage(errors=tuple(ERRORS), samples=97, with_warnings=True):
-    print(
-        f"Coverage (%) of 95% intervals, {SETS:,} data sets of {samples} samples: R0, kout, Imax, IC50, then the error's own"
-    )
+    print(f"Coverage (%) in {SETS:,} data sets of {samples} samples: R0, kout, Imax, IC50, then the error's own")
     every = []
     for error in errors:
         table, fit_to = simulated_fits(error, samples, SETS)
@@ -107,9 +105,7 @@ def starts():
     ):
         default, single = least(10.0**exponents), least(10.0**exponents, starts=1)
         shares = (100 * np.mean(it < np.fmin(best, np.fmin(default, single)) + 1e-3) for it in (default, single))
-        print(
-            f"W2 from starts {label} 10 times off: {next(shares):.2f}% reach the best optimum; {next(shares):.2f}% with starts=1"
-        )
+        print(f"W2 from {label} 10 times off: {next(shares):.2f}% reach the best; {next(shares):.2f}% with starts=1")
 
 
 def profiles():
@@ -118,7 +114,7 @@ def profiles():
     found = peers.timed(pk.profile, pk.fit(config.model(), config.data(), observe=config.observe()), repeats=3)
     closed = np.count_nonzero(found.values.to_frame()["status"] == "ok")
     print(
-        f"Profiles of the {'real' if real.exists() else 'simulated'} warfarin fit: {closed} closed intervals in {found.seconds:.2f} s"
+        f"{'Real' if real.exists() else 'Simulated'} warfarin: {closed} closed profile intervals in {found.seconds:.2f} s"
     )
 
 

@@ -48,7 +48,7 @@ _MESSAGES = {
     Status.AT_UPPER_BOUND: "at its upper bound: widen the bound if that is plausible, or fix it there",
     Status.NO_STANDARD_ERROR: "no standard error: the information matrix is not computed for so many parameters",
     Status.NOT_DETERMINED: "not determined by the data: fix it, share it or give it a prior",
-    Status.RUNS_TO_ZERO: "no maximum above 0: it runs into that bound; drop it, or set lower = -inf if it may be negative",
+    Status.RUNS_TO_ZERO: "no maximum above 0: it runs into that bound; drop it, or set lower = -inf to allow less",
     Status.RUNS_AWAY: "no maximum: the fit improves without end as it moves on; give it a bound or a prior",
     Status.NO_MAXIMUM: "no maximum: a parameter runs to 0 or without end, as its own status says",
     Status.NOT_CONVERGED: "not converged: try other starting values, or more iterations",

@@ -46,17 +46,17 @@ def resampled(data: Data, subjects: np.ndarray, times: Any = None) -> Data:
     sources, grids = [], []  # for each new record, the old one that it is, or −1; and its time
     for subject, (time, kind) in enumerate(zip(data.time, data.kind)):
         length = np.count_nonzero(kind)
-        edges = sorted({0, *np.flatnonzero(kind & RESET).tolist(), length})
-        source, grid = [np.zeros(0, int)], [np.zeros(0)]
+        edges = np.unique(np.r_[0, np.flatnonzero(kind & RESET), length])
+        origins, grid = [np.zeros(0, int)], [np.zeros(0)]
         for first, end in itertools.pairwise(edges):
             begin, own = time[first] if kind[first] & RESET else data.start[subject], time[first:end]
             new = _fine_times(begin, own, _dose_times(data, subject, first, end)) if times is None else np.unique(times)
             goes_on = end < length and time[end] >= own[-1]  # a reset on the same clock
             new = new[(new >= begin) & (new < time[end] if goes_on and times is not None else True)]
             positions = np.maximum(np.searchsorted(own, new), bool(kind[first] & RESET))
-            source.append(np.insert(np.arange(first, end), positions, -1))
+            origins.append(np.insert(np.arange(first, end), positions, -1))
             grid.append(np.insert(own, positions, new))
-        sources.append(np.concatenate(source))
+        sources.append(np.concatenate(origins))
         grids.append(np.concatenate(grid))
     width = (max(map(len, sources)),)
     source = np.stack([pad_to(row, width, -2) for row in sources])

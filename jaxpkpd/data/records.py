@@ -218,7 +218,7 @@ def doses_from_settings(table: Table, dose: Dose, number: int, period: np.ndarra
     for name, column in given.items():
         if isinstance(column, str):
             differs = (by_dose[name].transform("first") != frame[name]) & frame[name].notna() & frame["TIME"].notna()
-            cause = "{} differs from an earlier row for the same dose; if these are separate periods, add the column to restart"
+            cause = "{} differs from an earlier row for the same dose; for separate periods, add the column to restart"
             table.refuse(np.isin(np.arange(len(table)), chosen[differs]), column, cause)
     rows = frame.assign(position=chosen).groupby([period[chosen], frame["TIME"].to_numpy()], sort=False).first()
     undosed = ~np.isin(period, period[rows["position"][rows["AMT"].notna()]])

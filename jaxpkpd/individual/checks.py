@@ -55,14 +55,12 @@ def _estimates(fit: Fit) -> Iterator[str]:
     for k in shown[:5]:
         names, whose = (
             labels[: fit.size][patterns[k]],
-            "" if common.all() else f"{name_subjects(fit.ids[which == k])}: ",
+            "" if common.all() else f", {name_subjects(fit.ids[which == k])}",
         )
-        what = "it" if len(names) == 1 else "a direction in these, so they can trade off"
-        yield f"{listed(names)}, {whose}the fit is flat along {what}; fix one, share it or give it a prior".replace(
-            ", the fit", ": the fit"
-        )
-    if len(shown) > 5:
-        yield f"{name_subjects(fit.ids[np.isin(which, shown[5:])])}: other parameters are not determined; see their status"
+        along = "it" if len(names) == 1 else "a direction in these, so they can trade off"
+        yield f"{listed(names)}{whose}: the fit is flat along {along}; fix one, share it or give it a prior"
+    if len(others := fit.ids[np.isin(which, shown[5:])]):
+        yield f"{name_subjects(others)}: other parameters are not determined; see their status"
 
 
 def _distinct(fit: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -106,8 +104,9 @@ def _rivals(fit: Fit) -> Iterator[str]:
     _, excess, found = _distinct(fit)
     torn = ((found > 0) & (excess < _CLOSE_RIVAL)).sum(axis=1) > 1
     if torn.any():
+        whose = "" if any(fit.description.shared) else f"{name_subjects(fit.ids[torn])}: "
         yield (
-            f"{'' if any(fit.description.shared) else name_subjects(fit.ids[torn]) + ': '}the answer depends on the start, "
+            f"{whose}the answer depends on the start, "
             "since another optimum fits about as well (absorption and elimination may be swapped); see the table of "
             "optima, and choose between them with a bound or a prior"
         )
@@ -173,7 +172,7 @@ def _residuals(fit: Fit, k: int) -> Iterator[str]:
         sizes, levels = _ranks(abs(z)), _ranks(np.where(np.isnan(z), np.nan, abs(fit.predicted[k])))
         for sign, trend, remedy in ((1, "grows", "a proportional"), (-1, "shrinks", "an additive")):
             if (who := _correlated(fit, sign * sizes, levels, pairs, alpha / 2)) is not None:
-                yield f"{name}{who}: the spread of the residuals {trend} with the prediction; give the error {remedy} term"
+                yield f"{name}{who}: the residuals' spread {trend} with the prediction; add {remedy} error term"
 
     spans = fit.description.spans()
     sd = next((spans[key][0].start for it in model.sds if (key := f"{it}({name})") in spans), None)
@@ -182,7 +181,7 @@ def _residuals(fit: Fit, k: int) -> Iterator[str]:
         ratio = squares.sum() / counts.sum()
         if ratio > 1.5 and special.chdtrc(counts.sum(), squares.sum()) < alpha:
             yield (
-                f"{name}: the residuals are {np.sqrt(ratio):.1f} times as large as the observation model allows, so the "
+                f"{name}: the residuals are {np.sqrt(ratio):.1f} times as large as the error model allows, so the "
                 "standard errors are too small; estimate the SD, use the sandwich errors, or improve the model"
             )
     if isinstance(model, Gaussian):
@@ -196,4 +195,4 @@ def _residuals(fit: Fit, k: int) -> Iterator[str]:
         if (outlying := 2 * tail * counts.sum() < alpha).any():
             subject, record = np.nonzero(outlying)
             places = (f"subject {fit.ids[i]} at time {fit.data.time[i, j]:g}" for i, j in zip(subject, record))
-            yield f"{name}: outliers: {listed(places, 5)}; check these values, or use a Student's t error, which resists them"
+            yield f"{name}: outliers: {listed(places, 5)}; check them, or use a Student's t error, which resists them"

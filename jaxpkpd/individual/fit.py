@@ -88,14 +88,14 @@ def fit(
         )
 
     with np.errstate(all="ignore"):  # a failed subject's NaNs are expected
-        results, used = with_retries(
+        (optimum, rivals, summary), used = with_retries(
             lambda likelihood, problem: in_float64(functools.partial(run, likelihood), problem),
             study.likelihoods,
             study.problem,
             stalled=lambda results: study.finder(study.likelihoods[0]).stalled(results[0]),
         )
         way = describe_ways([likelihood.program.way.name for likelihood in study.likelihoods], used)
-        return _result(study, (model, data, observe), *results, way, clusters)
+        return _result(study, (model, data, observe), optimum, rivals, summary, way, clusters)
 
 
 def _verdicts(study: Study, optimum: Optimum, summary: Summary, too_few: Any) -> tuple[Any, Any]:
@@ -157,7 +157,7 @@ def _result(
         data=data,
         description=Description(
             names=tuple(parts.names),
-            shapes=tuple(np.shape(value)[it.per_subject :] for value, it in zip(parts.values, parts.settings)),
+            shapes=tuple(map(parts.shape, range(len(parts.names)))),
             estimated=study.estimated,
             shared=tuple(study.shared[:size].tolist()),
             is_sd=tuple(study.is_sd[:size].tolist()),

@@ -235,10 +235,11 @@ def page_of(fit: Fit, profiled: Profile | None) -> str:
         ),
     ]
     if profiled is not None:
-        whose = profiled.intervals["id"].nunique()
+        lines = profiled.intervals["id"].nunique()
         text = (
-            f"How much worse the fit gets as one parameter is moved and the rest are fitted again{f', a line for each of {whose:,} subjects' * (whose > 1)}. "
-            f"The {profiled.level:.0%} interval ends near the dashed line, or a little above it where an SD was estimated. Priors count as data."
+            "How much worse the fit gets as one parameter is moved and the rest are fitted again"
+            f"{f', with a line for each of {min(lines, 32)} subjects' * (lines > 1)}. The {profiled.level:.0%} interval "
+            "ends at the dashed line, or a little above it where an SD was estimated. Priors count as data."
         )
         sections.append(Section("Profile likelihood", text, profile_charts(profiled), profiled.intervals))
     optima = fit.optima()

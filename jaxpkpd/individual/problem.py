@@ -10,17 +10,17 @@ import numpy as np
 from ..arrays import is_traced, namespace
 from ..batch.driver import Driver, with_retries
 from ..data.dataset import Data
-from ..errors import DataError, InputError, ModelError, suggest
+from ..errors import DataError, InputError, suggest
 from ..model.base import Model
 from ..model.parameter import Parameter, Parts, take_apart
 from ..objective.likelihood import Likelihood, Problem
-from ..objective.matching import match
+from ..objective.matching import check_observe, match
 from ..objective.observation import Measured, Observation
 from ..objective.space import space_of
 from ..optimise.lbfgs import LBFGS
 from ..optimise.levenberg import LevenbergMarquardt
 from ..optimise.search import Optimiser
-from ..solve.program import plan
+from ..solve.planning import plan
 from ..solve.settings import Solver
 from .optimum import Finder, Optimum
 from .setup import count_true, driver_for, padded, parameter_arguments, subject_arguments
@@ -87,68 +87,61 @@ class Study:
         return with_retries(Finder.__call__, finders, problem, finders[0].stalled)[0]
 
 
+def _all_parameters(parts: Parts, observe: Mapping[str, Observation]) -> tuple[Parts, dict[int, str]]:
+    """The model's parameters, then each observation model's; and the output of each position that is an SD."""
+    sds = {}
+    for output, observation in observe.items():
+        own = take_apart(observation)
+        sds |= {len(parts.names) + i: output for i, name in enumerate(own.names) if name in observation.sds}
+        parts = parts.extended([f"{name}({output})" for name in own.names], own.values, own.settings)
+    return parts, sds
+
+
+def _with_lags_bounded(parts: Parts, lags: frozenset[int]) -> Parts:
+    """A negative lag cannot be solved, so a lag is bounded even if it starts from 0."""
+    unbounded = {i for i in lags if parts.settings[i].lower is None and not parts.settings[i].kept_positive}
+    settings = [dataclasses.replace(it, lower=0.0) if i in unbounded else it for i, it in enumerate(parts.settings)]
+    return parts._replace(settings=settings)
+
+
 def assemble(model: Model, data: Data, observe: Mapping[str, Observation], options: Settings) -> Study:
-    parts, pooled = take_apart(model), options.method == "pooled"
-    errors = {name: take_apart(it) for name, it in observe.items()} if isinstance(observe, Mapping) else {}
-    names, values, settings = list(parts.names), list(parts.values), list(parts.settings)
-    sds: dict[int, str] = {}  # position -> output
-    for output, error in errors.items():
-        sds |= {
-            len(names) + i: output for i, name in enumerate(error.names) if name in getattr(observe[output], "sds", ())
-        }
-        names += [f"{name}({output})" for name in error.names]
-        values += error.values
-        settings += error.settings
-    traced = is_traced((values, [(it.omega, it.prior and it.prior.numbers()) for it in settings], data))
-    programs = plan(parts, data, options.solver, can_retry=not traced)
-    measured = match(programs[0], data, observe)
+    check_observe(observe)
+    model_parts, pooled = take_apart(model), options.method == "pooled"
+    parts, sds = _all_parameters(model_parts, observe)
+    traced = is_traced((parts.values, [(it.omega, it.prior and it.prior.numbers()) for it in parts.settings], data))
+    programs = plan(model_parts, data, options.solver, can_retry=not traced)
+    program, measured = programs[0], match(programs[0], data, observe)
+    parts.check_subjects(len(data))
     counts = sum((~namespace(it.value).isnan(it.value)).sum(axis=1) for it in measured)
     if not is_traced(counts) and not np.any(counts):
         raise DataError(f"{data.layout.source}: there are no observed values")
-    for name, value, setting in zip(names, values, settings):
-        if setting.per_subject and len(value) != len(data):
-            raise ModelError(f"{name} has {len(value)} values, but the data have {len(data)} subjects")
-    for i in programs[0].lags:  # a negative lag cannot be solved, whatever the value it starts from
-        if settings[i].lower is None and not settings[i].kept_positive:
-            settings[i] = dataclasses.replace(settings[i], lower=0.0)
-    whole = guess_values(Parts(parts.skeleton, names, values, settings), data, dict(zip(observe, measured)), pooled)
+    parts = guess_values(_with_lags_bounded(parts, program.lags), data, dict(zip(observe, measured)), pooled)
 
-    estimated = tuple(i for i, setting in enumerate(settings) if not setting.fixed)
-    releases = (
-        options.checks and not traced and bool(estimated and programs[0].assumed) and not programs[0].way.has_adjoint
-    )
-    extended = Parts(
-        parts.skeleton, *([*old, *[new] * releases] for old, new in zip(whole[1:], ("", np.ones(()), Parameter(1.0))))
-    )
-    moving = (*estimated, *[len(names)] * releases)
-    space = space_of([(extended.names[i], extended.values[i], extended.settings[i]) for i in moving], len(data), pooled)
-    entries = np.array(
-        [i for i in moving for _ in range(math.prod(extended.values[i].shape[extended.settings[i].per_subject :]))], int
-    )
-    shared = np.array([i < len(names) and (pooled or settings[i].shared) for i in entries], bool)
-    space = space._replace(
-        **{key: np.tile(row, (len(data), 1)) for key, row in (("shared", shared), ("held", entries == len(names)))}
-    )
-    skeletons, free_sds = tuple(it.skeleton for it in errors.values()), {sds[i] for i in estimated if i in sds}
+    estimated, factor = tuple(i for i, setting in enumerate(parts.settings) if not setting.fixed), len(parts.names)
+    releases = bool(options.checks and estimated and program.assumed) and not traced and not program.way.has_adjoint
+    whole, moving = parts, estimated
+    if releases:
+        whole, moving = parts.extended(["baseline factor"], [np.ones(())], [Parameter(1.0)]), (*estimated, factor)
+    space = space_of([(whole.names[i], whole.values[i], whole.settings[i]) for i in moving], len(data), pooled)
+    owner = np.repeat(np.array(moving, int), [math.prod(whole.shape(i)) for i in moving])  # of each entry
+    shared = np.array([i != factor and (pooled or whole.settings[i].shared) for i in owner], bool)
+    space = space._replace(shared=np.tile(shared, (len(data), 1)), held=np.tile(owner == factor, (len(data), 1)))
+
+    skeletons = tuple(take_apart(observation).skeleton for observation in observe.values())
+    free_sds = tuple(output in {sds.get(i) for i in estimated} for output in observe)
+    columns = padded(measured, count_true(data.kind))
     return Study(
         settings=options,
-        likelihoods=[
-            Likelihood(it, tuple(observe), skeletons, moving, tuple(o in free_sds for o in observe)) for it in programs
-        ],
-        problem=Problem(
-            subject_arguments(programs[0], data),
-            padded(measured, count_true(data.kind)),
-            parameter_arguments(extended),
-            space,
-        ),
-        parts=whole,
+        likelihoods=[Likelihood(it, tuple(observe), skeletons, moving, free_sds) for it in programs],
+        problem=Problem(subject_arguments(program, data), columns, parameter_arguments(whole), space),
+        parts=parts,
         estimated=estimated,
         measured=measured,
         counts=counts,
         shared=shared,
-        is_error=entries >= len(parts.names),
-        is_sd=np.isin(entries, list(sds)),
+        is_error=owner >= len(model_parts.names),
+        is_sd=np.isin(owner, list(sds)),
         releases=releases,
-        driver=driver_for(programs[0], traced, options.cores, options.progress),
+        driver=driver_for(program, traced, options.cores, options.progress),
         traced=traced,
     )

@@ -56,7 +56,7 @@ class Bootstrap:
 
 @dataclasses.dataclass(frozen=True)
 class _Replicate:
-    """New values for each output: from `noise` if given, and otherwise at random with the scatter `inflation` times as wide."""
+    """New values for each output: from `noise` if given, or else at random, scattered `inflation` times as wide."""
 
     likelihood: Likelihood
 
@@ -151,9 +151,10 @@ def compare(**fits: Fit) -> pd.DataFrame:
     Each is tested against the one with the next fewest parameters. The test holds only if that one is a special
     case of it and neither has priors; it is conservative if the special case lies on a bound.
     """
-    first, *others = fits.values() or [None]
-    if first is None or not others:
+    if len(fits) < 2:
         raise InputError("compare needs at least two fits, by name: compare(simple=a, full=b)")
+
+    first, *others = fits.values()
 
     def observations(fit: Fit) -> np.ndarray:
         values = np.concatenate([np.asarray(it.value)[~failed(fit.status)].ravel() for it in fit.measured])

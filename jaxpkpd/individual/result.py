@@ -208,7 +208,7 @@ class Fit(eqx.Module):
             return tuple(np.where(np.isnan(exact), limit(step), exact) for exact, step in zip(sd_limits, (-half, half)))
 
     def sd_limits(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper limits of the entries that are SDs, or else NaN; and m, how many observations inform each.
+        """Both limits of the entries that are SDs, NaN for others; and m, how many observations inform each.
 
         An ML estimate of an SD is too small, but m σ̂²/σ² is χ² with m (n − p)/n degrees of freedom.
         """

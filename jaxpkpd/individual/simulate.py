@@ -23,7 +23,8 @@ from ..report.tables import describe_statuses, describe_ways, in_file_order
 from ..solve.doses import at
 from ..solve.events import Solution, solve
 from ..solve.exposure import WithAreas
-from ..solve.program import Program, Subject, plan
+from ..solve.planning import plan
+from ..solve.program import Program, Subject
 from ..solve.settings import Solver
 from ..status import Status, flag
 from .setup import count_true, driver_for, parameter_arguments, subject_arguments
@@ -156,8 +157,8 @@ def simulate(
     traced = is_traced((parts.values, data))
     programs = plan(parts, data, solver, can_retry=not traced)
     if observe is not None:
-        check_observe(programs[0], observe)
-    exposures, observed = _chosen(exposure, programs[0]), tuple(observe or ())
+        check_observe(observe)
+    exposures, observed = _chosen(exposure, programs[0]), _chosen(tuple(observe or ()), programs[0])
     names = programs[0].names if outputs is None else _chosen((*_chosen(outputs, programs[0]), *observed), programs[0])
     if exposures:
         parts = take_apart(WithAreas(model, exposures))

@@ -40,14 +40,13 @@ def virtual_population(model: Model, subjects: int | Data, *, seed: int) -> Mode
     (1000,)
     """
     count, parts, drawn = len(subjects) if isinstance(subjects, Data) else subjects, take_apart(model), {}
+    parts.check_subjects(count)
     for i, (name, value, setting) in enumerate(zip(parts.names, parts.values, parts.settings)):
         if setting.omega is None:
             continue
-        if setting.per_subject and len(value) != count:
-            raise ModelError(f"parameter {name} has {len(value)} values, but there are {count} subjects")
         entries = entries_of(name, value, setting, pooled=False)
         xp, sd = namespace(entries), setting.omega / (entries.unit if entries.scale == LINEAR else 1.0)
-        share = generator(seed, _BETWEEN_SUBJECTS, i).random((count, *np.shape(value)[setting.per_subject :]))
+        share = generator(seed, _BETWEEN_SUBJECTS, i).random((count, *parts.shape(i)))
         functions: Any = special if xp is np else jax.scipy.special
         if np.isfinite(entries.high) or entries.low > (0 if entries.scale == LOG else -np.inf):
             low, high = (functions.ndtr((bound - entries.start) / sd) for bound in (entries.lower, entries.upper))
@@ -97,6 +96,7 @@ def add_noise(
     drawn, lengths = {}, count_true(data.kind)
     for k, (name, observation) in enumerate(observe.items()):
         parts, prediction = take_apart(observation), by_record(values[name], data)
+        parts.check_subjects(len(data))
         columns = padded((prediction, observation.prepare(Measured(prediction), data)), lengths)
         arguments = parameter_arguments(parts), *columns, random_keys(seed, k, len(data))
         column = dataclasses.replace(driver, native_derivatives=True).map(_Draw(parts.skeleton), *arguments)

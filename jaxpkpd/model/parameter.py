@@ -168,6 +168,18 @@ class Parts(NamedTuple):
     values: list[Any]
     settings: list[Parameter]
 
+    def shape(self, i: int) -> tuple[int, ...]:
+        """Of a parameter, for one subject."""
+        return self.values[i].shape[self.settings[i].per_subject :]
+
+    def extended(self, names: list[str], values: list[Any], settings: list[Parameter]) -> "Parts":
+        return Parts(self.skeleton, self.names + names, self.values + values, self.settings + settings)
+
+    def check_subjects(self, count: int) -> None:
+        for name, value, setting in zip(self.names, self.values, self.settings):
+            if setting.per_subject and len(value) != count:
+                raise ModelError(f"parameter {name} has {len(value)} values, but there are {count} subjects")
+
 
 def take_apart(module: Any) -> Parts:
     """Split a module into its skeleton and its parameters. Arrays of other modules, such as weights, count too."""

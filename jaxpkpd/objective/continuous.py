@@ -220,7 +220,7 @@ class LogNormal(Gaussian):
 
 
 class StudentT(Continuous):
-    """Like `Normal`, with heavy tails that outliers hardly pull on. A bare `df` is fixed; a `Parameter` is estimated."""
+    """Like `Normal`, with heavy tails, so that outliers hardly pull. `df` is estimated only if it is a `Parameter`."""
 
     sds: ClassVar[tuple[str, ...]] = ("additive", "proportional")
     additive: Any

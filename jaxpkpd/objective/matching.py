@@ -13,22 +13,19 @@ from ..solve.program import Program
 from .observation import Measured, Observation
 
 
-def check_observe(program: Program, observe: Mapping[str, Observation]) -> None:
+def check_observe(observe: Mapping[str, Observation]) -> None:
     if not isinstance(observe, Mapping) or not observe:
         raise ModelError('observe must give an error model for each output, as {"cp": Normal(proportional=0.1)}')
     for name, observation in observe.items():
-        if name not in program.names:
-            raise ModelError(
-                f'"{name}" is observed, but is no state or output of the model{suggest(name, program.names)}'
-            )
         if not isinstance(observation, Observation):
             raise ModelError(f"the error model of {name} must be one such as Normal(additive=1), not {observation!r}")
 
 
 def match(program: Program, data: Data, observe: Mapping[str, Observation]) -> list[Measured]:
     """For each entry of `observe`, (subjects, records) arrays."""
-    check_observe(program, observe)
-    names = list(observe)
+    for name in (names := list(observe)):
+        if name not in program.names:
+            raise ModelError(f'"{name}" is observed, but is no state or output{suggest(name, program.names)}')
     series = _by_column(data, names) if data.observed.value is None else _by_row(program, data, names)
     series = [observation.prepare(measured, data) for observation, measured in zip(observe.values(), series)]
     if not is_traced((series, data.row)):

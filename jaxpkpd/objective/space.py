@@ -46,7 +46,7 @@ class Space(NamedTuple):
     c: Any = 0.0
     mixing: Any = None  # a matrix, if some prior is joint
 
-    def natural(self, u: Array) -> tuple[Array, Array]:
+    def natural(self, u: Any) -> tuple[Any, Any]:
         """θ and dθ/du."""
         xp, is_log, is_logit = namespace(self, u), self.scale == LOG, self.scale == LOGIT
         logit = xp.clip(u, -700, 700)
@@ -67,7 +67,7 @@ class Space(NamedTuple):
         shaped = jnp.sum(jnp.where(c != 0, c * value, 0.0) - a * jnp.log(hits) - b * jnp.log(misses))
         pull = jnp.where((a != 0) | (b != 0) | (c != 0), (c - a / hits + b / misses) * slope, 0.0)
         bend = jnp.where((a != 0) | (b != 0), jnp.maximum(a / hits**2 + b / misses**2, 0.0) * slope**2, 0.0)
-        identity = np.eye(len(u))
+        identity = jnp.eye(len(u))
         if self.mixing is None:
             return jnp.sum(z * z) / 2 + shaped, z * dz + pull, identity * (dz * dz + bend)[None, :]
         z, rows = dot(self.mixing, z), self.mixing * dz[None, :]
@@ -165,7 +165,7 @@ def _mixing(owners: list[tuple[str, Parameter]], subjects: int) -> Any:
             or len({owners[i][1].shared for _, i in members}) > 1
         ):
             raise ModelError(
-                f"the joint prior of {listed(prior.centre)} must be given to just those, all estimated, and all shared or none"
+                f"the joint prior of {listed(prior.centre)} needs just those, all estimated, and all or none shared"
             )
         picks = identity[[dict(members)[name] for name in prior.centre]]
         whitening = xp.linalg.inv(xp.linalg.cholesky(xp.asarray(prior.covariance, float)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from .charts import Chart
 
+_PLAIN_TEXT: dict[str, Any] = {"fontsize": 10, "parse_math": False}  # an ID may hold a $
 _STYLES: dict[str, dict[str, Any]] = {
     "line": {"linewidth": 1.4},
     "guide": {"linewidth": 1, "linestyle": "--"},
@@ -31,6 +32,7 @@ def to_figure(charts: Sequence[Chart]) -> Any:
                 axes.plot(layer.x, layer.y, color=layer.colour, alpha=layer.opacity, **_STYLES[layer.kind])
         scales = ("log" if log else "linear" for log in (chart.log_x, chart.log_y))
         axes.set(xscale=next(scales), yscale=next(scales), xlim=chart.x_range, ylim=chart.y_range)
-        for label, text in zip((axes.set_title, axes.set_xlabel, axes.set_ylabel), chart[:3]):
-            label(text, fontsize=10, parse_math=False)  # an ID may hold a $
+        axes.set_title(chart.title, **_PLAIN_TEXT)
+        axes.set_xlabel(chart.x_label, **_PLAIN_TEXT)
+        axes.set_ylabel(chart.y_label, **_PLAIN_TEXT)
     return figure

@@ -22,7 +22,8 @@ summary { cursor: pointer; color: #1c64b4 }
 .chart text { font-size: 10.5px; fill: #52606d; text-anchor: middle } .chart .end { text-anchor: end }
 .chart .title { font-size: 11.5px; font-weight: 600; fill: #1f2933 }
 .grid { stroke: #eef0f3 } .frame { fill: none; stroke: #cbd2d9 }
-.line, .guide { fill: none; stroke-width: 1.5; stroke-linejoin: round } .guide { stroke-width: 1; stroke-dasharray: 4 3 }
+.line, .guide { fill: none; stroke-width: 1.5; stroke-linejoin: round }
+.guide { stroke-width: 1; stroke-dasharray: 4 3 }
 """
 
 
@@ -58,7 +59,8 @@ def _section(section: Section) -> str:
 def page(title: str, opening: str, sections: Sequence[Section]) -> str:
     """`opening` is HTML, from `overview`."""
     return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">\n'
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width">\n'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
         f"<title>{escape(title)}</title><style>{_STYLE}</style></head>\n"
         f"<body><h1>{escape(title)}</h1>\n{opening}\n{''.join(map(_section, sections))}</body></html>\n"

@@ -65,11 +65,13 @@ def to_svg(chart: Chart) -> str:
         )
     for tick, y in zip(ticks := _ticks(*chart.y_range, chart.log_y), up(ticks)):
         parts.append(
-            f'<path class="grid" d="M{_LEFT},{y:.1f}H{_RIGHT}"/><text class="end" x="{_LEFT - 4}" y="{y + 3.5:.1f}">{tick:.6g}</text>'
+            f'<path class="grid" d="M{_LEFT},{y:.1f}H{_RIGHT}"/>'
+            f'<text class="end" x="{_LEFT - 4}" y="{y + 3.5:.1f}">{tick:.6g}</text>'
         )
     layers, middle = "".join(_layer(layer, across, up) for layer in chart.layers), (_LEFT + _RIGHT) // 2
     parts += [
-        f'<svg {area} viewBox="{_LEFT} {_TOP} {_RIGHT - _LEFT} {_BOTTOM - _TOP}">{layers}</svg><rect class="frame" {area}/>',
+        f'<svg {area} viewBox="{_LEFT} {_TOP} {_RIGHT - _LEFT} {_BOTTOM - _TOP}">{layers}</svg>',
+        f'<rect class="frame" {area}/>',
         f'<text class="title" x="{middle}" y="16">{title}</text><text x="{middle}" y="{_HEIGHT - 8}">{x_label}</text>',
         f'<text transform="translate(12,{(_TOP + _BOTTOM) // 2}) rotate(-90)">{y_label}</text>',
     ]

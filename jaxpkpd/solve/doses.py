@@ -86,7 +86,7 @@ def train_of(dose: Doses, time: Array, dosing: Mapping[int, Dosing], tick: Array
         return train
 
     now, early = ticks(time, tick), ticks(time + lag, tick) - 2
-    # Where no value can tell, a lag of 0 comes after the records at its time. Its derivative is then the one from above.
+    # Where no value can tell, a lag of 0 comes after the records at its time, for the derivative from above.
     late = [dose.compartment == code for code, given in dosing.items() if given.lag is not None and unseen[code]]
     late += [] if dose.steady is None else [dose.steady == STEADY_FROM_TROUGH]
     key = jnp.maximum(early, now + (1 - all_of(~it for it in late).astype(float)))
