@@ -35,9 +35,10 @@ simulate <- function(output, kind) {
 
 typical <- log(c(ka = 1, CL = 0.135, V = 8, R0 = 100, kout = 0.05, IC50 = 1))
 
-# Levenberg-Marquardt for all subjects at once, with the nonzero sensitivities to the log parameters as states.
-fit_with_rxode2 <- function() {
-  model <- rxode2("
+# Levenberg-Marquardt for all subjects at once. The derivatives by the log parameters come from differences, or from
+# sensitivity equations that are written out for this one model, with everything that cancels left out.
+fit_with_rxode2 <- function(derived) {
+  model <- if (!derived) rxode2(paste(readLines(file.path(folder, "model.txt")), collapse = "\n")) else rxode2("
     cp = central / V; k = CL / V; free = IC50 / (IC50 + cp); slope = -kout * R0 * free / (IC50 + cp)
     d/dt(depot) = -ka * depot
     d/dt(central) = ka * depot - k * central
@@ -58,22 +59,30 @@ fit_with_rxode2 <- function() {
   log_cp <- matrix(log(samples$DV[samples$DVID == 1]), ncol = n)
   response <- matrix(samples$DV[samples$DVID == 2], ncol = n)
   normal_equations <- function(theta, who) {
-    parameters <- exp(theta[rep_len(seq_along(who), max(2, length(who))), , drop = FALSE])
-    s <- solve_all(model, parameters, events, "dop853")[seq_len(nrow(response) * length(who)), ]
-    column <- function(name) matrix(s[, name], nrow(response))
-    relative <- function(name) column(name) / column("central")
-    residual <- rbind((log(column("cp")) - log_cp[, who]) / 0.1, (column("R") - response[, who]) / 3)
-    none <- 0 * column("R")
-    slopes <- Map(function(a, b) rbind(a / 0.1, b / 3),
-                  list(relative("c1"), relative("c2"), -relative("c2") - 1, none, none, none),
-                  lapply(c("r1", "r2", "r3", "R", "r5", "r6"), column))
+    solved <- function(theta) {
+      parameters <- exp(theta[rep_len(seq_along(who), max(2, length(who))), , drop = FALSE])
+      s <- solve_all(model, parameters, events, "dop853")[seq_len(nrow(response) * length(who)), ]
+      function(name) matrix(s[, name], nrow(response))
+    }
+    scaled <- function(column) rbind((log(column("cp")) - log_cp[, who]) / 0.1, (column("R") - response[, who]) / 3)
+    column <- solved(theta)
+    residual <- scaled(column)
+    slopes <- if (derived) {
+      relative <- function(name) column(name) / column("central")
+      none <- 0 * column("R")
+      Map(function(a, b) rbind(a / 0.1, b / 3),
+          list(relative("c1"), relative("c2"), -relative("c2") - 1, none, none, none),
+          lapply(c("r1", "r2", "r3", "R", "r5", "r6"), column))
+    } else {
+      lapply(1:6, function(j) (scaled(solved(sweep(theta, 2, 1e-5 * (1:6 == j), "+"))) - residual) / 1e-5)
+    }
     prior <- sweep(theta, 2, typical)
     pairs <- expand.grid(i = 1:6, j = 1:6)
     cbind((colSums(residual^2) + rowSums(prior^2)) / 2,
           matrix(sapply(slopes, function(d) colSums(d * residual)), ncol = 6) + prior,
           matrix(mapply(function(i, j) colSums(slopes[[i]] * slopes[[j]]) + (i == j), pairs$i, pairs$j), ncol = 36))
   }
-  report("rxode2 under Levenberg-Marquardt", function() {
+  report(if (derived) "rxode2 LM, derived sensitivities" else "rxode2 LM, differences", function() {
     theta <- trial <- matrix(typical, n, 6, byrow = TRUE, dimnames = list(NULL, names(typical)))
     best <- cbind(rep(Inf, n), matrix(0, n, 42))
     damping <- rep(0.1, n)
@@ -125,4 +134,4 @@ fit_with_nlmixr2 <- function() {
   }, repeats = 1)
 }
 
-invisible(switch(arguments[1], simulate = simulate(arguments[3], arguments[4]), fit = fit_with_rxode2(), nlmixr2 = fit_with_nlmixr2()))
+invisible(switch(arguments[1], simulate = simulate(arguments[3], arguments[4]), fit = lapply(c(FALSE, TRUE), fit_with_rxode2), nlmixr2 = fit_with_nlmixr2()))

@@ -95,7 +95,14 @@ def fits(options):
         return sum(np.sum(it**2, axis=1) for it in z) / 2
 
     timings = {"jaxpkpd": ours._replace(values=np.log(ours.values.entries))}
-    timings |= peers.in_r("fit", table) | peers.in_r("nlmixr2", table) | peers.casadi_fits(values)
+    as_peers = {"observe": observe, "starts": 1, "checks": False, "solver": pk.Solver(rtol=1e-6)}
+    found = peers.timed(pk.fit, model, pk.read_data(table), **as_peers, repeats=3)
+    timings["jaxpkpd at rtol 1e-6"] = found._replace(values=np.log(found.values.entries))
+    timings |= (
+        peers.in_r("fit", table, files={"model.txt": TURNOVER})
+        | peers.in_r("nlmixr2", table)
+        | peers.casadi_fits(values)
+    )
     timings = {name: it._replace(values=objective(it.values.reshape(-1, 6))) for name, it in timings.items()}
     if sketch := peers.load_sketch(options.sketch):
         observed = np.stack([np.log(values[..., 0].T), values[..., 1].T], axis=1)

@@ -17,6 +17,7 @@ from jaxpkpd.config.load import load
 
 ROOT, SETS, WARNED = Path(__file__).parents[1], 1000, 200
 TRUTH = {"R0": 100.0, "kout": 0.2, "Imax": 0.9, "IC50": 2.0}
+DOSES = [pk.Dose(60, 12), pk.Dose(600, 54, interval=12, repeats=2)]
 KINETICS = {name: pk.Parameter(value, fixed=True) for name, value in {"ka": 1.0, "CL": 1.0, "V": 10.0}.items()}
 
 # name -> the output, the observation model, and the true values of its parameters
@@ -36,7 +37,7 @@ ERRORS = {
 
 
 def simulated_fits(error, samples, sets):
-    """Each data set is one subject, who gets a low dose and then a high one."""
+    """Each data set is one subject, who gets a low dose and then three high ones."""
     output, observation, _ = ERRORS[error]
     start = {"R0": 80.0, "kout": 0.3, "Imax": pk.Parameter(0.5, lower=0, upper=1), "IC50": 1.0}
     truth, model = (
@@ -49,14 +50,14 @@ def simulated_fits(error, samples, sets):
         )
         for values in (TRUTH, start)
     )
-    design = pk.study(np.linspace(0, 144, samples), [pk.Dose(60, 12), pk.Dose(600, 66)], subjects=sets)
+    design = pk.study(np.linspace(0, 144, samples), DOSES, subjects=sets)
     source = pk.Normal(additive=3.0) if error == "own density" else observation
     drawn = pk.simulate(truth, design, observe={output: source}, seed=list(ERRORS).index(error))
     table = drawn.to_frame().rename(columns={f"observed({output})": "DV"})[["id", "time", "DV"]]
 
     def fit(rows):
-        doses, lloq = [pk.Dose(60, 12), pk.Dose(600, 66)], 18 if error == "censored" else None
-        return pk.fit(model, pk.read_data(rows, doses=doses, lloq=lloq), observe={output: observation})
+        lloq = 14 if error == "censored" else None
+        return pk.fit(model, pk.read_data(rows, doses=DOSES, lloq=lloq), observe={output: observation})
 
     return table, fit
 
@@ -113,9 +114,7 @@ def profiles():
     config = load(ROOT / "configs/warfarin.toml", real if real.exists() else None)
     found = peers.timed(pk.profile, pk.fit(config.model(), config.data(), observe=config.observe()), repeats=3)
     closed = np.count_nonzero(found.values.to_frame()["status"] == "ok")
-    print(
-        f"{'Real' if real.exists() else 'Simulated'} warfarin: {closed} closed profile intervals in {found.seconds:.2f} s"
-    )
+    print(f"{'Real' if real.exists() else 'Simulated'} warfarin: {closed} closed profiles in {found.seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -117,6 +117,6 @@ def test_ids_stay_text_in_the_report_the_notebook_and_the_plot():
 def test_the_report_and_the_printout_stay_small(subjects, method):
     fit = fit_of(list(range(subjects)), method)
     report = fit.report()
-    assert len(report) < 2_000_000 and "nan" not in report.split("<h2>Data")[1].split("<h2>Estimates")[0]
+    assert len(report) < 2_000_000 and "nan" not in report.split("<h2>Data")[1].split("<details>")[0]
     assert "Profile likelihood" in report and len(str(fit).splitlines()) < 15
     assert ("50 subjects like" in report) == (method == "pooled")

@@ -219,7 +219,7 @@ def test_an_iteration_limit_is_not_passed_off_as_an_optimum():
 
 
 def test_a_fit_that_starts_stiff_moves_to_the_stiff_way():
-    text = "d/dt(a) = -fast * a; d/dt(y) = fast * a - k * y^2"
+    text = "d/dt(a) = -k * a^2; d/dt(y) = fast * (a - y)"
     data = pk.read_data({"TIME": T, "DV": 10 / (1 + 0.5 * T)}, doses=[pk.Dose(10)])
     fit = pk.fit(pk.from_equations(text, fast=fixed(1e7), k=0.2), data, observe={"y": pk.Normal(additive=fixed(0.1))})
     assert fit.way == "fused, then stiff for 1 subject"

@@ -67,7 +67,7 @@ def test_the_maximum_and_its_errors(name):
     if name == "own":  # observed information
         information = -differences(lambda x: differences(lambda x: law(x).logpdf(y).sum(), x, 1e-4), x, 1e-4)
     elif name == "correlated":  # the expected information given the past is close to the exact one
-        return np.testing.assert_allclose(fit.se["a"][0] ** 2 * 38 / 40, gls_variance(x), rtol=0.1)
+        return np.testing.assert_allclose(fit.se["a"][0] ** 2 * 38 / 44, gls_variance(x), rtol=0.1)
     elif name == "poisson":
         information = sum(np.einsum("n,np,nq->pq", law(x).pmf(k), s := score(k), s) for k in range(60))
     else:

@@ -10,7 +10,7 @@ from reference import ORAL, TIMES, TURNOVER, TYPICAL, integrate, oral, random_sc
 from scipy.linalg import expm
 
 import jaxpkpd as pk
-from jaxpkpd.tracing import kernel
+from jaxpkpd.tracing import elementary, kernel
 
 RESPONSES = {
     "inhibit_production": lambda e, r, r0: r0 * (1 - e) - r,
@@ -166,12 +166,12 @@ def test_the_other_ways_report_failure_too(way):
 
 
 def test_a_stiff_subject_moves_to_an_implicit_solver():
-    ka = [1.0, 1e6, 0.5]
-    model = pk.from_equations(TURNOVER, **TYPICAL | {"ka": pk.per_subject(ka)})
+    kout = [0.05, 1e5, 0.5]
+    model = pk.from_equations(TURNOVER, **TYPICAL | {"kout": pk.per_subject(kout)})
     data = pk.study(TIMES, pk.Dose(100), subjects=3)
     expected = [
-        integrate(turnover_rates(**TYPICAL | {"ka": k}), [100, 0, 100], TIMES, method="LSODA", rtol=1e-10)[:, 2]
-        for k in ka
+        integrate(turnover_rates(**TYPICAL | {"kout": k}), [100, 0, 100], TIMES, method="LSODA", rtol=1e-10)[:, 2]
+        for k in kout
     ]
     for solver, way in (
         (None, "fused, then stiff for 1 subject"),
@@ -233,3 +233,19 @@ def test_smooth_pulses_in_a_system_at_rest_are_not_skipped():
     text = "d/dt(a) = expit((t - 30) * 50) - expit((t - 30.5) * 50); d/dt(b) = exp(-((t - 77) / 0.01)^2)"
     result = pk.simulate(pk.from_equations(text + "; d/dt(c) = exp(-(t - 50) * (t - 50))"), pk.study([200]))
     np.testing.assert_allclose(np.ravel(result.values), [0.5, 0.01 * np.sqrt(np.pi), np.sqrt(np.pi)], rtol=1e-5)
+
+
+def test_an_emptied_depot_does_not_make_a_model_stiff():
+    result = pk.simulate(pk.from_equations(TURNOVER, **TYPICAL | {"ka": 1e6}), pk.study(TIMES, pk.Dose(100)))
+    assert result.way == "fused"
+    np.testing.assert_allclose(result["cp"][0], oral(TIMES, 1e6, 0.135, 8), rtol=1e-5)
+
+
+def test_the_vectorised_logarithm_and_power_match_numpy(x64):
+    x = np.r_[
+        np.exp(np.random.default_rng(0).uniform(-700, 700, 1000)), 1 + np.linspace(-0.5, 1, 301), 0, -2, np.inf, np.nan
+    ]
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(elementary.log(x), np.log(x), rtol=1e-15)
+        for y in (0.0, 0.7, -1.0, 1.0):
+            np.testing.assert_allclose(elementary.power(x, y), x**y, rtol=1e-12)

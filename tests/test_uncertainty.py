@@ -73,7 +73,12 @@ def test_a_library_model_finds_its_own_starting_values():
     data = pk.simulate(pk.library(*pieces, **truth), design, observe=observe, seed=0).to_data()
     guessed = pk.fit(pk.library(*pieces, kout=pk.Parameter(shared=True)), data, observe=observe, starts=1)
     informed = pk.fit(
-        pk.library(*pieces, **truth | {"kout": pk.Parameter(1.5, shared=True)}), data, observe=observe, starts=1
+        pk.library(
+            *pieces, **truth | {"kout": pk.Parameter(1.5, shared=True), "Imax": pk.Parameter(0.8, lower=0, upper=1)}
+        ),
+        data,
+        observe=observe,
+        starts=1,
     )
     for name in truth:
         np.testing.assert_allclose(guessed[name], informed[name], rtol=1e-3)

@@ -37,6 +37,7 @@ class _Laws:
         return [(it, [jnp.broadcast_to(part, it.shape) for part in model.law(it)[:3]]) for model, it in pairs], status
 
 
+@np.errstate(all="ignore")  # a failed subject's NaNs are expected
 def bands_of(fit: Fit, subjects: np.ndarray, times: Any, level: float) -> pd.DataFrame:
     """Differences along the covariance's axes give the derivatives, from the plain solve that compiles quickest."""
     study, data, size, probability = fit.study(), resampled(fit.data, subjects, times), fit.size, quantile(level)
@@ -64,18 +65,15 @@ def bands_of(fit: Fit, subjects: np.ndarray, times: Any, level: float) -> pd.Dat
         prediction, *law = (
             it.reshape(len(subjects), size + 1, -1)[..., : data.time.shape[1]] for it in (prediction, *law)
         )
-        with np.errstate(all="ignore"):
-            changes = np.where(law[0][:, 1:] == law[0][:, :1], 0.0, law[0][:, 1:] - law[0][:, :1])
-            centre, half = law[0][:, 0], reach * np.sqrt(((changes / steps[..., None]) ** 2).sum(axis=1))
-            if isinstance(model, Continuous):
-                tails = (
-                    special.stdtrit(np.minimum(law[2][:, 0], df), probability) if isinstance(model, StudentT) else reach
-                )
-                wide = np.hypot(half, tails * law[1][:, 0] * np.sqrt(inflation))
-                limits = [model.restore(centre + step) for step in (-half, half, -wide, wide)]
-            else:
-                bounds = 0 if isinstance(model, Poisson) else -np.inf, 1 if isinstance(model, Binomial) else np.inf
-                limits = [np.clip(centre + step, *bounds) for step in (-half, half, np.nan, np.nan)]
+        changes = np.where(law[0][:, 1:] == law[0][:, :1], 0.0, law[0][:, 1:] - law[0][:, :1])
+        centre, half = law[0][:, 0], reach * np.sqrt(((changes / steps[..., None]) ** 2).sum(axis=1))
+        if isinstance(model, Continuous):
+            tails = special.stdtrit(np.minimum(law[2][:, 0], df), probability) if isinstance(model, StudentT) else reach
+            wide = np.hypot(half, tails * law[1][:, 0] * np.sqrt(inflation))
+            limits = [model.restore(centre + step) for step in (-half, half, -wide, wide)]
+        else:
+            bounds = 0 if isinstance(model, Poisson) else -np.inf, 1 if isinstance(model, Binomial) else np.inf
+            limits = [np.clip(centre + step, *bounds) for step in (-half, half, np.nan, np.nan)]
         resets = data.kind & RESET > 0
         columns = {"period": 1 + np.cumsum(resets, axis=1) - resets[:, :1], "time": data.time, "output": name}
         columns |= dict(

@@ -63,6 +63,7 @@ def _estimates(fit: Fit) -> Iterator[str]:
         yield f"{name_subjects(others)}: other parameters are not determined; see their status"
 
 
+@np.errstate(invalid="ignore")  # a start that failed has an infinite excess
 def _distinct(fit: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The starts' ends from best to worst: their points, their excess, and how many starts each stands for."""
     size = fit.size

@@ -124,6 +124,8 @@ def _result(
     counts, left = degrees_of_freedom(summary, study.counts, study.shared[None], study.is_error)
     by_subject = np.append(~study.shared[:size], [not study.shared[:size].all()] * len(constants)).astype(bool) & own_sd
     n, df = (xp.where(by_subject[None], each[:-1, None], each[-1]) for each in (counts, left))
+    if study.correlated:  # an estimated correlation at least triples the variance of an estimated variance
+        n, df = n - df * 2 / 3, df / 3
     is_small_sample = has_sd or study.settings.information == "sandwich"
     inflation = xp.sqrt(n / df) if is_small_sample and not clusters else xp.ones_like(df)
     status, entry_status = _verdicts(study, optimum, summary, has_sd & ((left[:-1] if own_sd else left[-1]) < 1e-6))

@@ -63,7 +63,8 @@ def from_many_starts(finder: Finder, problem: Problem, count: int, scattered: np
     xp, scores = namespace(found), finder.score(found, wide.space).reshape(count, -1)
     converged = finder.by_group(found.status == Status.OK).all(axis=1).reshape(count, -1)
     near_best = scores <= scores.min(axis=0)[None] + _CLEARLY_BETTER
-    winner = xp.argmax(near_best * (1 + converged), axis=0)
+    rank = xp.where(near_best, xp.where(converged, 0, count), 2 * count) + np.arange(count)[:, None]
+    winner = rank.min(axis=0) % count
     excess = xp.where(converged, scores - xp.take_along_axis(scores, winner[None], axis=0), np.inf)
     rivals = Rivals(
         found.point.reshape(count, subjects, len(scattered)).swapaxes(0, 1), excess.T.repeat(finder.size, 0)

@@ -119,7 +119,7 @@ def residual_charts(fit: Fit) -> list[Chart]:
         z = rows["weighted_residual"].fillna(rows["residual"]).to_numpy()
         keep, log = _thinned(abs(z)), isinstance(model, LogNormal)
         opacity, normal = (
-            0.7 if len(z) < 500 else 0.3,
+            0.7 if len(z) < 500 else 0.25,
             special.ndtri((np.argsort(np.argsort(z)) + 0.5) / max(len(z), 1))[keep],
         )
         time, observed, predicted, z = (
@@ -215,11 +215,12 @@ def page_of(fit: Fit, profiled: Profile | None) -> str:
     chosen = (
         "" if len(groups) == count else f" Of {count:,} in all, the worst fitted come first, then an even selection."
     )
+    rings = "" if fit.measured[0].censoring is None else " Rings are censored values, drawn at their limit."
     sections = [
         Section(
             "Data and fitted curves",
             "The dark band is the 95% confidence band of the curve. The light one should hold 95% of new "
-            f"observations. Rings are censored values, drawn at their limit.{chosen}",
+            f"observations.{rings}{chosen}",
             fit_charts(fit),
         ),
         Section(
@@ -227,19 +228,16 @@ def page_of(fit: Fit, profiled: Profile | None) -> str:
             "Points should scatter evenly about the dashed lines, and weighted residuals mostly within ±2.",
             residual_charts(fit),
         ),
-        Section(
-            "Estimates",
-            "Estimates with their 95% Wald intervals. A ring marks one whose status is not ok.",
-            estimate_charts(fit) if len(fit.data) > 1 else (),
-            estimates,
-        ),
     ]
+    if len(fit.data) > 1 and not fit.common().all():
+        text = "Each subject's estimates with their 95% Wald intervals. A ring marks one whose status is not ok."
+        sections.append(Section("Estimates", text, estimate_charts(fit), estimates))
     if profiled is not None:
         lines = profiled.intervals["id"].nunique()
         text = (
             "How much worse the fit gets as one parameter is moved and the rest are fitted again"
-            f"{f', with a line for each of {min(lines, 32)} subjects' * (lines > 1)}. The {profiled.level:.0%} interval "
-            "ends at the dashed line, or a little above it where an SD was estimated. Priors count as data."
+            f"{f', with a line for each of {min(lines, 32)} subjects' * (lines > 1)}. The {profiled.level:.0%} "
+            "interval ends at the dashed line, or a little above it where an SD was estimated. Priors count as data."
         )
         sections.append(Section("Profile likelihood", text, profile_charts(profiled), profiled.intervals))
     optima = fit.optima()

@@ -66,7 +66,8 @@ class Study:
     counts: Any  # each subject's number of observations
     shared: np.ndarray
     is_error: np.ndarray  # whether an entry belongs to an observation model
-    is_sd: np.ndarray
+    is_sd: np.ndarray  # or a correlation time, which a fit underestimates in the same way
+    correlated: bool  # whether a correlation time is estimated
     releases: bool  # whether the assumed initial values have a factor, held at 1, so that they can be checked
     driver: Driver
     traced: bool
@@ -89,7 +90,7 @@ class Study:
 
 def _all_parameters(parts: Parts, observe: Mapping[str, Observation]) -> tuple[Parts, dict[int, str]]:
     """The model's parameters, then each observation model's; and the output of each position that is an SD."""
-    sds = {}
+    sds: dict[int, str] = {}
     for output, observation in observe.items():
         own = take_apart(observation)
         sds |= {len(parts.names) + i: output for i, name in enumerate(own.names) if name in observation.sds}
@@ -127,6 +128,7 @@ def assemble(model: Model, data: Data, observe: Mapping[str, Observation], optio
     shared = np.array([i != factor and (pooled or whole.settings[i].shared) for i in owner], bool)
     space = space._replace(shared=np.tile(shared, (len(data), 1)), held=np.tile(owner == factor, (len(data), 1)))
 
+    is_correlation = np.array([whole.names[i].startswith("correlation_time(") for i in owner], bool)
     skeletons = tuple(take_apart(observation).skeleton for observation in observe.values())
     free_sds = tuple(output in {sds.get(i) for i in estimated} for output in observe)
     columns = padded(measured, count_true(data.kind))
@@ -140,7 +142,8 @@ def assemble(model: Model, data: Data, observe: Mapping[str, Observation], optio
         counts=counts,
         shared=shared,
         is_error=owner >= len(model_parts.names),
-        is_sd=np.isin(owner, list(sds)),
+        is_sd=np.isin(owner, list(sds)) | is_correlation,
+        correlated=bool(is_correlation.any()),
         releases=releases,
         driver=driver_for(program, traced, options.cores, options.progress),
         traced=traced,

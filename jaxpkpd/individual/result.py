@@ -204,7 +204,8 @@ class Fit(eqx.Module):
             return np.clip(moved, low, high)
 
         with np.errstate(all="ignore"):
-            sd_limits = (np.clip(it, low, high) for it in self.sd_limits(level)[0])
+            least, most = self.sd_limits(level)[0]  # with many parameters, even the lower can be above the estimate
+            sd_limits = np.clip(least, low, estimate), np.clip(most, estimate, high)
             return tuple(np.where(np.isnan(exact), limit(step), exact) for exact, step in zip(sd_limits, (-half, half)))
 
     def sd_limits(self, level: float) -> tuple[np.ndarray, np.ndarray]:

@@ -86,7 +86,7 @@ class Binomial(Poisson):
 class LogDensity(Observation):
     """Your own likelihood: `function(y, prediction, **parameters)` gives the log-density of one value, in JAX.
 
-    The fit is steered by the outer products of the scores, and its errors come from the observed information.
+    The fit is steered by the size of each observation's curvature, and its errors come from the observed information.
 
     >>> error = LogDensity(jax.scipy.stats.logistic.logpdf, scale=0.5)
     """
@@ -108,5 +108,7 @@ class LogDensity(Observation):
             return [-self.function(measured.value, law[0], **dict(zip(self.parameters, law[1:])))]
 
         (found,), (by_law,) = partials(loss, law)
-        slopes = tuple(by_law.get(i) for i in range(len(law)))
-        return Term(found, slopes, (slopes,))
+        _, second = partials(lambda law: list(partials(loss, law)[1][0].values()), law)
+        bends = {i: abs(row.get(i, 0.0)) + 1e-3 * slope**2 for (i, slope), row in zip(by_law.items(), second)}
+        factors = tuple((*[None] * i, jnp.sqrt(bend)) for i, bend in bends.items())
+        return Term(found, tuple(by_law.get(i) for i in range(len(law))), factors)

@@ -39,7 +39,10 @@ def _scale(bounds: tuple[float, float], log: bool, first: int, last: int) -> Sca
 def _layer(layer: Layer, across: Scale, up: Scale) -> str:
     x, y = across(layer.x), up(layer.y)
     top = y if layer.top is None else up(layer.top)
-    drawn, paint = ~np.isnan(x + y + top), f'"{layer.colour}" opacity="{layer.opacity:g}"'
+    drawn, paint = (
+        ~np.isnan(x + y + top),
+        f'"{layer.colour}" fill-opacity="{layer.opacity:g}" stroke-opacity="{layer.opacity:g}"',
+    )
     if layer.kind in ("points", "rings"):
         radius = 2.6 if drawn.sum() < 200 else 1.6
         dots = "".join(f'<circle cx="{a:.1f}" cy="{b:.1f}" r="{radius}"/>' for a, b in zip(x[drawn], y[drawn]))

@@ -70,15 +70,12 @@ class Fused(Way):
         self, field: Field, t0: Array, t1: Array, y: Vector, control: Control, owners: tuple[int, ...]
     ) -> tuple[Vector, Control]:
         # What an upstream state's error does downstream is controlled there, so its own tolerance can be loose.
-        atol, rtols = (
-            control.atol,
-            [min(self.rtol * self.slack * (100 if i in self.upstream else 1), 0.1) for i in owners],
-        )
+        rtols = [min(self.rtol * self.slack * (100 if i in self.upstream else 1), 0.1) for i in owners]
+        atol = control.atol
 
         def step(carry: Any) -> Any:
             t, y, slope, (status, steps_left, h) = carry
             dt = jnp.minimum(h, t1 - t)
-            y, slope = self._emptied(y, slope, dt, atol, owners)
             new, new_slope, error = self.attempt(field, t, y, slope, dt)
             # A sensitivity is held to the tolerance of its state, or to its own if that is looser.
             size = [lax.max(lax.abs(b), lax.abs(new[i])) for b, i in zip(new, owners)]
@@ -95,7 +92,7 @@ class Fused(Way):
                 (~done & (steps_left <= 1), Status.TOO_MANY_STEPS),
             )
             h = jnp.where(done, jnp.maximum(h, proposed), proposed)
-            y, slope = select(accepted, (new, new_slope), (y, slope))
+            y, slope = select(accepted, self._emptied(new, new_slope, proposed, atol, owners), (y, slope))
             return t, y, slope, (status, steps_left - 1, h)
 
         def going(carry: Any) -> Array:
