@@ -76,6 +76,7 @@ class Fused(Way):
         def step(carry: Any) -> Any:
             t, y, slope, (status, steps_left, h) = carry
             dt = jnp.minimum(h, t1 - t)
+            y, slope = self._emptied(y, slope, dt, atol, owners)
             new, new_slope, error = self.attempt(field, t, y, slope, dt)
             # A sensitivity is held to the tolerance of its state, or to its own if that is looser.
             size = [lax.max(lax.abs(b), lax.abs(new[i])) for b, i in zip(new, owners)]
@@ -92,7 +93,7 @@ class Fused(Way):
                 (~done & (steps_left <= 1), Status.TOO_MANY_STEPS),
             )
             h = jnp.where(done, jnp.maximum(h, proposed), proposed)
-            y, slope = select(accepted, self._emptied(new, new_slope, proposed, atol, owners), (y, slope))
+            y, slope = select(accepted, (new, new_slope), (y, slope))
             return t, y, slope, (status, steps_left - 1, h)
 
         def going(carry: Any) -> Array:
