@@ -1,5 +1,6 @@
 """The peers. Each gives a `Timing`, or nothing if it is not installed."""
 
+import functools
 import importlib.util
 import shutil
 import subprocess
@@ -91,19 +92,32 @@ def casadi_fits(values):
         return {}
     import casadi
 
-    y, p, u = casadi.SX.sym("y", 3), casadi.SX.sym("p", 6), casadi.MX.sym("u", 6)
-    system = {"x": y, "p": p, "ode": casadi.vertcat(*turnover(y, p))}
-    solve = casadi.integrator("solve", "cvodes", system, 0, W1_TIMES, {"reltol": 1e-6, "abstol": 1e-8})
-    path = solve(x0=casadi.vertcat(100, 0, casadi.exp(u[3])), p=casadi.exp(u))["xf"]
-    scaled = casadi.vertcat((casadi.log(path[1, :].T) - u[2]) / 0.1, path[2, :].T / 3, u)
-    predict, slopes = (casadi.Function("f", [u], [it]) for it in (scaled, casadi.jacobian(scaled, u)))
+    y, u, s = casadi.SX.sym("y", 3), casadi.SX.sym("u", 6), casadi.SX.sym("s", 3, 6)
+    rates = casadi.vertcat(*turnover(y, casadi.exp(u)))
+    sensitivities = casadi.jacobian(rates, y) @ s + casadi.jacobian(rates, u)
+    system = {"x": casadi.vertcat(y, casadi.vec(s)), "p": u, "ode": casadi.vertcat(rates, casadi.vec(sensitivities))}
+    options = {
+        "reltol": 1e-6,
+        "abstol": 1e-8,
+        "linear_multistep_method": "adams",
+        "nonlinear_solver_iteration": "functional",
+    }
+    solve = casadi.integrator("solve", "cvodes", system, 0, W1_TIMES, options)
+
+    @functools.lru_cache(maxsize=1)  # one solve serves the residuals and their Jacobian
+    @np.errstate(invalid="ignore")  # a wild trial can end below 0
+    def scaled(*logs):
+        start = np.zeros((7, 3))
+        start[0], start[4, 2] = (100, 0, np.exp(logs[3])), np.exp(logs[3])
+        path = solve(x0=start.ravel(), p=logs)["xf"].full().reshape(7, 3, -1)
+        values = np.r_[(np.log(path[0, 1]) - logs[2]) / 0.1, path[0, 2] / 3, logs]
+        return values, np.vstack([((path[1:, 1] / path[0, 1]).T - np.eye(6)[2]) / 0.1, path[1:, 2].T / 3, np.eye(6)])
+
     typical = np.log(list(W1_TYPICAL.values()))
 
     def fit(subject):
         target = np.r_[np.log(subject[:, 0]) / 0.1, subject[:, 1] / 3, typical]
-        return optimize.leastsq(
-            lambda u: predict(u).full()[:, 0] - target, typical, Dfun=lambda u: slopes(u).full(), ftol=1e-7
-        )[0]
+        return optimize.leastsq(lambda u: scaled(*u)[0] - target, typical, Dfun=lambda u: scaled(*u)[1], ftol=1e-7)[0]
 
     return {
         "CasADi under SciPy": timed(lambda: np.array([fit(subject) for subject in values[:128]]), repeats=1)._replace(

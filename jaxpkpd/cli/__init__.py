@@ -1,6 +1,7 @@
 """The command line. JAX is imported only once there is work to do."""
 
 import argparse
+import atexit
 import gc
 import io
 import os
@@ -28,6 +29,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _tune_process() -> None:
+    """Settings that only a process of our own may change."""
+    gc.set_threshold(100_000)  # importing and tracing make many objects, and nearly all stay in use
+    atexit.register(gc.freeze)
+    # Without unrolling, XLA compiles a third sooner and vectorises more.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ID need not be printable in the terminal's encoding
@@ -36,9 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "example":
             print(copy_example(arguments.name) if arguments.name else list_examples())
             return 0
-        gc.set_threshold(100_000)  # importing and tracing make many objects that all stay in use
-        if "jax" not in sys.modules:  # without unrolling, XLA compiles a third sooner and vectorises more
-            os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling")
+        if "jax" not in sys.modules:
+            _tune_process()
         from .commands import run
 
         out = arguments.out or Path("results") / f"{arguments.config.stem}-{arguments.command}"
