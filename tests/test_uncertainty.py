@@ -222,3 +222,13 @@ def test_the_initial_condition_is_checked_by_estimating_it():
     assert released.warnings == []
     moved = np.log(released["R0"][1] / assumed["R0"][1]) / (assumed.se["R0"][1] / assumed["R0"][1])
     assert assumed.baseline_shift[1, 3] == pytest.approx(moved, rel=1e-2)
+
+
+def test_a_profile_goes_on_after_another_parameter_has_run_off():
+    """Below a top of about 9 the best `k` is infinite, and the model is a constant."""
+    y = 10 * (1 - np.exp(-6 * T)) + np.sin(9 * T)
+    observe = {"y": pk.Normal(additive=pk.Parameter(3.0, fixed=True))}
+    fit = pk.fit(pk.from_equations("y = top * k^8 * t / (1 + k^8 * t)", top=9.0, k=1.5), table_of(y), observe=observe)
+    found = pk.profile(fit, ["top"], level=0.9999).to_frame().iloc[0]
+    rise = np.sum((y - found["lower"]) ** 2 - (y - fit.predicted[0][0]) ** 2) / 9
+    assert found["status"] == "ok" and rise == pytest.approx(stats.chi2.ppf(0.9999, 1), abs=0.01)

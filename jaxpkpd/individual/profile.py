@@ -216,6 +216,9 @@ class _Search:
         problem, shape = take(study.problem, self.members[k].ravel()), self.point[k].shape
         space, coordinate = problem.space, self.origin[k] + self.sign[k] * x
         start = self.point[k] + np.clip(self.drift[k] * (x - inner)[:, None, None], -2, 2)
+        # Another parameter may have run off along the way. So far out it has no effect, and may be past solving.
+        home, is_linear = self.fit.point[self.members[k]], space.scale.reshape(shape) == LINEAR
+        start = np.where(is_linear, start, np.clip(start, home - _FARTHEST_LOG, home + _FARTHEST_LOG))
         target = np.zeros((*shape[:2], len(self.fit.description.constants) if self.is_constant else shape[2]), bool)
         target[each, self.leader[k], entry - self.fit.size * self.is_constant] = True
         held, weight = space.held, _STIFFNESS / np.maximum(self.first[k], x / 3)
