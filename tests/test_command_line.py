@@ -150,3 +150,15 @@ def test_an_example_does_not_replace_a_users_file():
     Path("warfarin.csv").write_text("mine")
     assert main(["example", "warfarin"]) == 2
     assert Path("warfarin.csv").read_text() == "mine" and not Path("warfarin.toml").exists()
+
+
+def test_priors_error_models_and_further_intervals_from_a_config():
+    config = CONFIG.replace("V = { value = 8.0, shared = true }", "V = 8.0").replace("cp = { add", "cp = { df = 5, add")
+    joint = "[[priors]]\ncentre = { CLkg = 0.02, V = 10 }\ncovariance = [[0.1, 0.02], [0.02, 0.1]]\nlog = true\n"
+    Path("study.toml").write_text(config + joint + "[fit]\nprofile = true\nbootstrap = 200\n")
+    assert main(["fit", "study.toml", "--out", "out"]) == 0
+    wald, profiled, resampled = (read(f"out/{name}.csv") for name in ("estimates", "profile", "bootstrap"))
+    for other in (profiled, resampled):
+        assert list(other["parameter"]) == list(wald["parameter"])
+        np.testing.assert_allclose(other["lower"], wald["lower"], rtol=0.1)
+    assert "Profile likelihood" in Path("out/report.html").read_text("utf-8")

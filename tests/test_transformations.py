@@ -254,3 +254,31 @@ def test_new_numbers_and_a_similar_data_set_compile_nothing(caplog):
     with jax.log_compiles():
         assert not run(decay_data(1, 70, 12), 0.7, 0.01, 0.8).status.any()
     assert "ompil" not in caplog.text
+
+
+class Learned(pk.Model):
+    network: eqx.nn.MLP
+
+    def initial(self, covariates):
+        return {"central": 0.0}
+
+    def rates(self, t, state, covariates):
+        return {"central": -jnp.exp(self.network(state["central"] / 100) - 2) * state["central"]}
+
+    def outputs(self, t, state, covariates):
+        return {"cp": state["central"] / 10}
+
+
+def test_a_neural_term_is_fitted_by_its_adjoint_and_has_forward_derivatives(x64):
+    model, data = Learned(eqx.nn.MLP("scalar", "scalar", 11, 1, jnp.tanh, key=jax.random.key(0))), decay_data(0)
+    observe = {"cp": pk.Normal(additive=pk.Parameter(0.2, fixed=True))}
+    fit = pk.fit(model, data, observe=observe, method="pooled", optimiser=pk.LBFGS(max_iterations=40))
+    assert fit.way == "diffrax"
+    np.testing.assert_allclose(pk.simulate(fit.model, data)["cp"][0], 10 * np.exp(-0.2 * np.arange(1, 7)), atol=0.35)
+
+    def loss(bias, adjoint):
+        shifted = eqx.tree_at(lambda it: it.network.layers[1].bias, model, bias[None])
+        return pk.objective(shifted, data, observe=observe, solver=pk.Solver(adjoint=adjoint))
+
+    slope = jax.jacfwd(loss)(jnp.array(0.1), diffrax.ForwardMode())
+    assert slope == pytest.approx(differences(lambda x: loss(x[0], None), [0.1], 1e-4)[0], rel=1e-4)

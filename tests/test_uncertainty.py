@@ -232,3 +232,8 @@ def test_a_profile_goes_on_after_another_parameter_has_run_off():
     found = pk.profile(fit, ["top"], level=0.9999).to_frame().iloc[0]
     rise = np.sum((y - found["lower"]) ** 2 - (y - fit.predicted[0][0]) ** 2) / 9
     assert found["status"] == "ok" and rise == pytest.approx(stats.chi2.ppf(0.9999, 1), abs=0.01)
+
+
+def test_a_poor_optimum_does_not_hide_a_collapsed_sd():
+    fit = pk.fit(pk.from_equations("y = 5 * sin(w * t)", w=0.89), table_of(5 * np.sin(0.9 * T)), observe=ESTIMATED)
+    assert fit.status[0] == pk.Status.SD_COLLAPSED

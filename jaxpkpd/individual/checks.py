@@ -13,7 +13,7 @@ from scipy import special
 
 from ..errors import listed
 from ..model.parameter import take_apart
-from ..objective.continuous import Continuous, Gaussian
+from ..objective.continuous import Continuous, Gaussian, Normal, StudentT
 from ..report.tables import describe_statuses, in_file_order, name_subjects
 from ..status import Status, failed
 from .baseline import FALSE_ALARMS
@@ -171,9 +171,12 @@ def _residuals(fit: Fit, k: int) -> Iterator[str]:
         )
     if isinstance(model, Continuous):
         sizes, levels = _ranks(abs(z)), _ranks(np.where(np.isnan(z), np.nan, abs(fit.predicted[k])))
-        for sign, trend, remedy in ((1, "grows", "a proportional"), (-1, "shrinks", "an additive")):
+        is_additive = isinstance(model, Normal | StudentT) and model.proportional is None
+        trends = [(1, "grows", "a proportional term" if is_additive else "a larger proportional term, or a power")]
+        trends += [] if is_additive else [(-1, "shrinks", "more of an additive term")]
+        for sign, trend, remedy in trends:
             if (who := _correlated(fit, sign * sizes, levels, pairs, alpha / 2)) is not None:
-                yield f"{name}{who}: the residuals' spread {trend} with the prediction; add {remedy} error term"
+                yield f"{name}{who}: the residuals' spread {trend} with the prediction; the error needs {remedy}"
 
     spans = fit.description.spans()
     sd = next((spans[key][0].start for it in model.sds if (key := f"{it}({name})") in spans), None)

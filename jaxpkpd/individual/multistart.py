@@ -25,28 +25,25 @@ class Rivals(NamedTuple):
     excess: Any  # the objective there, less the best; infinite unless it converged
 
 
+def _prior_centre(space: Space) -> Any:
+    """The centre of each entry's normal prior in its own coordinate, or else its start."""
+    xp, has_prior = namespace(space), space.weight > 0
+    logarithm = xp.where((space.scale == LOG) & (space.mean > 0), xp.log(abs(space.mean) + 1e-300), space.start)
+    from_value = xp.where(space.scale == LINEAR, space.mean / space.unit, logarithm)
+    return xp.where(has_prior, xp.where(space.on_value, from_value, space.mean), space.start)
+
+
 def _starts(space: Space, count: int, scattered: np.ndarray) -> Any:
     """(starts, subjects, entries). The first is as given and the second is the priors' centre; the rest scatter."""
-    xp, size = namespace(space), space.start.shape[1]
-    draws = np.random.default_rng(_SEED).standard_normal((count, size))
+    xp, centre, order = namespace(space), _prior_centre(space), np.arange(count)[:, None, None]
+    draws = np.random.default_rng(_SEED).standard_normal((count, space.start.shape[1]))
     draws[1::2] = -draws[0::2][: count // 2]
     offsets = (draws * np.linspace(1, _WIDEST, count)[:, None] * scattered)[:, None, :]
-    offsets[0] = 0
-    usable = (space.weight > 0) & (
-        ~space.on_value | (space.scale == LINEAR) | ((space.scale == LOG) & (space.mean > 0))
-    )
-    own_mean = xp.where(
-        space.scale == LINEAR, space.mean / space.unit, xp.log(xp.where(space.mean > 0, space.mean, 1.0))
-    )
-    centre = xp.where(usable, xp.where(space.on_value, own_mean, space.mean), space.start)
     spread = xp.where(space.scale == LINEAR, xp.minimum(0.5, (space.upper - space.lower) / 4), 1.0)
-    spread = xp.where(usable & ~space.on_value, xp.minimum(spread, 1 / xp.where(usable, space.weight, 1.0)), spread)
-    order = np.arange(count)[:, None, None]
-    at_centre = (order == 1) & (usable & (centre != space.start))[None]
-    starts = xp.where(order % 2 == 1, centre[None], space.start[None]) + xp.where(
-        at_centre, 0.0, spread[None] * offsets
-    )
-    return xp.clip(starts, space.lower[None], space.upper[None])
+    spread = xp.where(space.on_value, spread, spread / xp.maximum(space.weight, 1.0))
+    unmoved = (order == 0) | ((order == 1) & (centre != space.start)[None])
+    origins = xp.where(order % 2 == 1, centre[None], space.start[None])
+    return xp.clip(origins + xp.where(unmoved, 0.0, spread[None] * offsets), space.lower[None], space.upper[None])
 
 
 def from_many_starts(finder: Finder, problem: Problem, count: int, scattered: np.ndarray) -> tuple[Optimum, Rivals]:
@@ -62,6 +59,11 @@ def from_many_starts(finder: Finder, problem: Problem, count: int, scattered: np
     found = finder(wide)
     xp, scores = namespace(found), finder.score(found, wide.space).reshape(count, -1)
     converged = finder.by_group(found.status == Status.OK).all(axis=1).reshape(count, -1)
+    # Two failures outrank any optimum: a collapsed SD shows that there is no maximum, and if the given start is
+    # stiff, the group must go to a stiff solver rather than settle for what the other starts can reach.
+    collapsed = finder.by_group(found.status == Status.SD_COLLAPSED).any(axis=1).reshape(count, -1)
+    stiff = finder.leaders(finder.stalled(found)).reshape(count, -1) & (np.arange(count) == 0)[:, None]
+    scores = xp.where(collapsed | stiff, -np.inf, scores)
     near_best = scores <= scores.min(axis=0)[None] + _CLEARLY_BETTER
     rank = xp.where(near_best, xp.where(converged, 0, count), 2 * count) + np.arange(count)[:, None]
     winner = rank.min(axis=0) % count
