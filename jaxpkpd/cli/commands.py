@@ -60,10 +60,8 @@ def _fit(config: Config, cores: int | None) -> _Outcome:
     result = fit(model, config.data(), observe=observe, solver=config.solver(), cores=cores, **options)
     if failed(result.status).all():
         return _Outcome(result, {}, {})
-    extras, files = (
-        config.settings.get("fit", {}),
-        {"estimates.csv": result.to_frame(), "predictions.csv": result.predictions()},
-    )
+    extras = config.settings.get("fit", {})
+    files = {"estimates.csv": result.to_frame(), "predictions.csv": result.predictions()}
     seed, profiled = None, profile(result) if extras.get("profile") else None
     if profiled:
         files["profile.csv"] = profiled.to_frame()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import is_traced, namespace
+from ..arrays import is_traced
 from ..batch.driver import Driver, with_retries
 from ..data.dataset import Data
 from ..errors import DataError, InputError, suggest
@@ -15,7 +15,7 @@ from ..model.base import Model
 from ..model.parameter import Parameter, Parts, take_apart
 from ..objective.likelihood import Likelihood, Problem
 from ..objective.matching import check_observe, match
-from ..objective.observation import Measured, Observation
+from ..objective.observation import Measured, Observation, count_values
 from ..objective.space import space_of
 from ..optimise.lbfgs import LBFGS
 from ..optimise.levenberg import LevenbergMarquardt
@@ -113,7 +113,7 @@ def assemble(model: Model, data: Data, observe: Mapping[str, Observation], optio
     programs = plan(model_parts, data, options.solver, can_retry=not traced)
     program, measured = programs[0], match(programs[0], data, observe)
     parts.check_subjects(len(data))
-    counts = sum((~namespace(it.value).isnan(it.value)).sum(axis=1) for it in measured)
+    counts = count_values(measured)
     if not is_traced(counts) and not np.any(counts):
         raise DataError(f"{data.layout.source}: there are no observed values")
     parts = guess_values(_with_lags_bounded(parts, program.lags), data, dict(zip(observe, measured)), pooled)

@@ -20,7 +20,7 @@ from ..model.base import Model
 from ..model.parameter import take_apart, with_values
 from ..objective.continuous import HALF_LOG_2PI, Continuous
 from ..objective.counts import Binomial
-from ..objective.observation import Measured, Observation
+from ..objective.observation import Measured, Observation, count_values
 from ..objective.space import LINEAR, LOG, LOGIT, Space
 from ..report.tables import in_file_order, messages, require_one_data_set, summary_tables
 from ..status import Status, failed
@@ -167,7 +167,7 @@ class Fit(eqx.Module):
     @property
     def counts(self) -> Any:
         """Each subject's number of observations."""
-        return sum((~namespace(it.value).isnan(it.value)).sum(axis=-1) for it in self.measured)
+        return count_values(self.measured)
 
     @property
     def ofv(self) -> Any:

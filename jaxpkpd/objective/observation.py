@@ -1,10 +1,12 @@
 """What the objective asks of an observation model."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from ..arrays import namespace
 from ..data.dataset import Data
 from ..errors import InputError
 from ..model.parameter import Parameterised
@@ -19,6 +21,11 @@ class Measured(NamedTuple):
     censoring: Any = None  # 1: the truth lies between `limit` and `value`; −1: between `value` and `limit`
     limit: Any = None  # NaN for none
     extra: Any = None  # the observation model's own: see `Observation.prepare`
+
+
+def count_values(measured: Sequence[Measured]) -> Any:
+    """Each subject's number of observations, over all outputs."""
+    return sum((~namespace(it.value).isnan(it.value)).sum(axis=-1) for it in measured)
 
 
 class Term(NamedTuple):
