@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxpkpd.cli import commands, main
+from jaxpkpd.cli import delivery, main
 
 CONFIG = """
 data = "study.csv"
@@ -36,7 +36,7 @@ DATA = """ID,TIME,AMT,DV,WT
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(commands, "use_compile_cache", lambda: None)
+    monkeypatch.setattr(delivery, "use_compile_cache", lambda: None)
     Path("study.toml").write_text(CONFIG)
     Path("study.csv").write_text(DATA)
 

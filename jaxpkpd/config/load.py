@@ -25,7 +25,8 @@ from ..objective.observation import Observation
 from ..optimise.lbfgs import LBFGS
 from ..optimise.levenberg import LevenbergMarquardt
 from ..solve.settings import Solver
-from .schema import check
+from .checking import check
+from .schema import SCHEMA
 
 MAX_BYTES, MAX_TIMES = 10_000_000, 10_000_000
 _PRIORS: dict[str, Any] = {
@@ -111,7 +112,7 @@ def load(path: Path, data_path: Path | None = None) -> Config:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is larger than {MAX_BYTES:,} bytes, so it cannot be a config")
         settings = tomllib.loads(path.read_text("utf-8-sig"))
-        check(settings)
+        check(settings, SCHEMA)
         if "data" in settings and "study" in settings:
             raise InputError("give data or [study], not both")
     except OSError as error:

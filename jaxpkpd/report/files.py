@@ -6,28 +6,18 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from ..errors import InputError
+from .csv import write_csv
 
 FORMAT = 1
 SUMMARY = "summary.json"
-RESULT_FILES = (
-    SUMMARY,
-    "predictions.csv",
-    "estimates.csv",
-    "exposure.csv",
-    "parameters.csv",
-    "profile.csv",
-    "bootstrap.csv",
-    "optima.csv",
-    "report.html",
-)
-_FORMULA = r"[=@\t\r]|[-+](?!\d*\.?\d+$)"  # how a cell starts if a spreadsheet would run it
+_USUAL = ("predictions.csv", "estimates.csv", "inputs.csv", "report.html")
 
 
 def sha256(path: Path) -> str:
@@ -35,8 +25,8 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def earlier_results(folder: Path) -> list[str]:
-    """The files of an earlier run that a new one may replace. Raises if something else is in the way."""
+def earlier_results(folder: Path, wanted: Iterable[str] = _USUAL) -> list[str]:
+    """The files of an earlier run that a new one may replace. Raises if something else is in the way of `wanted`."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; give a folder with --out")
     try:
@@ -44,7 +34,7 @@ def earlier_results(folder: Path) -> list[str]:
         ours = {SUMMARY: None, **summary["files"]} if "jaxpkpd" in summary["versions"] else {}
     except (OSError, ValueError, KeyError, TypeError):
         ours = {}
-    present = [name for name in RESULT_FILES if os.path.lexists(folder / name)]
+    present = sorted({SUMMARY, *wanted, *ours}.intersection(os.listdir(folder) if folder.is_dir() else ()))
     for name in present:
         if name not in ours or (
             name != SUMMARY and not ((folder / name).is_file() and sha256(folder / name) == ours[name])
@@ -53,19 +43,6 @@ def earlier_results(folder: Path) -> list[str]:
                 f"{folder / name} was not written by this command, or has been edited; move it, or choose another --out"
             )
     return present
-
-
-def _as_text(cells: Any) -> Any:
-    return cells.where(~cells.str.match(_FORMULA), "'" + cells)
-
-
-def _write_csv(frame: pd.DataFrame, path: Path) -> None:
-    frame = frame.set_axis(_as_text(frame.columns), axis=1)
-    for position, dtype in enumerate(frame.dtypes):
-        if not pd.api.types.is_numeric_dtype(dtype):
-            codes, labels = pd.factorize(frame.iloc[:, position])
-            frame.isetitem(position, _as_text(labels).take(codes))
-    frame.to_csv(path, index=False, lineterminator="\n")
 
 
 def _strict(value: Any) -> Any:
@@ -90,13 +67,13 @@ def write_results(folder: Path, contents: Mapping[str, pd.DataFrame | str], summ
             if isinstance(content, str):
                 (draft / name).write_text(content, "utf-8")
             else:
-                _write_csv(content, draft / name)
+                write_csv(content, draft / name)
         whole = {"format": FORMAT, **summary, "files": {name: sha256(draft / name) for name in contents}}
         (draft / SUMMARY).write_text(json.dumps(_strict(whole), indent=2, ensure_ascii=False) + "\n", "utf-8")
         if not folder.exists():
             draft.rename(folder)
             return
-        for name in set(earlier_results(folder)) - {*contents, SUMMARY}:
+        for name in set(earlier_results(folder, contents)) - {*contents, SUMMARY}:
             (folder / name).unlink()
         for name in (*contents, SUMMARY):
             (draft / name).replace(folder / name)
