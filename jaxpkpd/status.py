@@ -23,6 +23,11 @@ class Status(enum.IntEnum):
     NO_MAXIMUM = enum.auto()
     NOT_CONVERGED = enum.auto()
     UNDEFINED_OUTPUT = enum.auto()
+    MOSTLY_DEFAULT_PRIOR = enum.auto()
+    CHAINS_NOT_CONVERGED = enum.auto()
+    DIVERGENCES = enum.auto()
+    MANY_FAILED_SOLVES = enum.auto()
+    POOR_APPROXIMATION = enum.auto()
 
     # From here on there is no result, and the numbers are NaN.
     BAD_PARAMETER = enum.auto()
@@ -53,6 +58,17 @@ _MESSAGES = {
     Status.NO_MAXIMUM: "no maximum: a parameter runs to 0 or without end, as its own status says",
     Status.NOT_CONVERGED: "not converged: try other starting values, or more iterations",
     Status.UNDEFINED_OUTPUT: "an output is not a number at some times",
+    Status.MOSTLY_DEFAULT_PRIOR: "mostly the default prior: the data say little about it, so give it a prior or fix it",
+    Status.CHAINS_NOT_CONVERGED: (
+        "not converged: sampling reached its limit before its target of ESS and R-hat; raise max_iterations, or give "
+        "the loosest parameters priors"
+    ),
+    Status.DIVERGENCES: (
+        "not converged: many trajectories diverged, so part of the posterior may be missed; give the loosest "
+        "parameters priors"
+    ),
+    Status.MANY_FAILED_SOLVES: "the model could not be solved at many proposals, and the posterior leaves those out",
+    Status.POOR_APPROXIMATION: "not converged: the approximation fails its check; use a Markov chain sampler",
     Status.BAD_PARAMETER: "failed: a parameter or initial value is not a finite number",
     Status.BAD_DOSE: "failed: a lag, bioavailability, rate or duration is negative or not finite",
     Status.BLEW_UP: "failed: the solution blows up or stops being a number",

@@ -5,7 +5,7 @@ starts, the points of a profile and the replicates of a bootstrap are just more 
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,22 @@ from jax import Array
 from ..arrays import dot, namespace
 from ..batch.driver import Driver, repeat
 from ..batch.task import put, take
-from ..objective.likelihood import Evaluation, Likelihood, Problem
+from ..objective.likelihood import Evaluation, Problem
 from ..objective.space import Space
 from ..optimise.information import eliminate, movable
 from ..optimise.search import Optimiser, Search, diagonal
 from ..status import Status, failed
 
 _WANDERED = 8.0  # in the coordinates of the space: a factor of 3,000 on the log scale
+
+
+class Objective(Protocol):
+    """A `Likelihood`, or another function of a problem that has a `space`. Hashes by value."""
+
+    @property
+    def has_fisher(self) -> bool: ...
+
+    def evaluate(self, point: Array, problem: Any) -> Evaluation: ...
 
 
 class Optimum(NamedTuple):
@@ -36,11 +45,11 @@ class Optimum(NamedTuple):
 class _OwnParameters:
     """The estimator for one subject, with the shared parameters held."""
 
-    likelihood: Likelihood
+    likelihood: Objective
     optimiser: Optimiser
 
     def init(self, problem: Problem) -> Search:
-        return self.optimiser.start(problem.space.start, not self.likelihood.program.way.has_adjoint)
+        return self.optimiser.start(problem.space.start, self.likelihood.has_fisher)
 
     def step(self, search: Search, problem: Problem) -> Search:
         found, space = self.likelihood.evaluate(search.trial, problem), problem.space
@@ -87,7 +96,7 @@ def _optimum(search: Search) -> Optimum:
 @dataclasses.dataclass(frozen=True)
 class Finder:
     driver: Driver
-    likelihood: Likelihood
+    likelihood: Objective
     optimiser: Optimiser
     joint: bool
     size: int  # of a group

@@ -10,7 +10,7 @@ from scipy import special
 from ..data.dataset import DOSE, RESET
 from ..objective.continuous import LogNormal
 from ..objective.space import LOG
-from ..report.charts import ACCENT, CURVE, GUIDE, INK, Chart, Layer
+from ..report.charts import ACCENT, CURVE, GUIDE, INK, Chart, Layer, view_of
 from ..report.page import Section, overview, page
 from ..report.tables import summary_tables
 from ..status import failed
@@ -19,16 +19,6 @@ from .profile import Profile, profile
 from .result import Fit
 
 _MOST_PANELS, _MOST_POINTS, _MOST_PROFILED, _MOST_PARAMETERS = 72, 3000, 8, 24
-
-
-def _range(*arrays: Any, log: bool = False) -> tuple[float, float]:
-    """Limits with a margin."""
-    values = np.concatenate([np.ravel(array) for array in arrays]).astype(float)
-    values = values[np.isfinite(values) & ((values > 0) | (not log))]
-    values = (np.log(values) if log else values) if len(values) else np.zeros(1)
-    margin = 0.05 * np.ptp(values) if np.ptp(values) > 1e-9 * abs(values).max() else 0.1 * abs(values[0]) or 1.0
-    low, high = values.min() - margin, values.max() + margin
-    return (float(np.exp(low)), float(np.exp(high))) if log else (float(low), float(high))
 
 
 def _misfit(fit: Fit) -> np.ndarray:
@@ -100,13 +90,13 @@ def fit_charts(fit: Fit) -> list[Chart]:
                 Layer("rings", x[censored], y[censored], ACCENT),
             ]
             # The bands widen the view, but one that runs wild must not flatten the data.
-            low, high = _range(y, curve["predicted"].clip(lower=y.min() / 3 if log else None), log=log)
+            low, high = view_of(y, curve["predicted"].clip(lower=y.min() / 3 if log else None), log=log)
             reach = (low / 2, high * 2) if log else (low - (high - low) / 4, high + (high - low) / 4)
             edges = curve[["prediction_lower", "prediction_upper"]].clip(*reach)
             title = f"{who}: {name}" + " (failed)" * bool(failed(fit.status[leader]))
             charts.append(
                 Chart(
-                    title, "time", name, layers, _range(x, curve["time"]), _range(low, high, edges, log=log), log_y=log
+                    title, "time", name, layers, view_of(x, curve["time"]), view_of(low, high, edges, log=log), log_y=log
                 )
             )
     return charts
@@ -125,7 +115,7 @@ def residual_charts(fit: Fit) -> list[Chart]:
         time, observed, predicted, z = (
             np.asarray(it)[keep] for it in (rows["time"], rows["observed"], rows["predicted"], z)
         )
-        both, spread = _range(observed, predicted, log=log), _range(z, -z)
+        both, spread = view_of(observed, predicted, log=log), view_of(z, -z)
         label = "weighted residual" if rows["weighted_residual"].notna().any() else "residual"
 
         def chart(
@@ -147,15 +137,15 @@ def residual_charts(fit: Fit) -> list[Chart]:
                 "observed against predicted", "predicted", "observed", predicted, observed, both, both, both, log, log
             ),
             chart("residuals against predicted", "predicted", label, predicted, z, (0, 0), both, spread, log),
-            chart("residuals over time", "time", label, time, z, (0, 0), _range(time), spread),
+            chart("residuals over time", "time", label, time, z, (0, 0), view_of(time), spread),
             chart(
                 "residuals against a normal",
                 "normal quantile",
                 label,
                 normal,
                 z,
-                _range(normal),
-                _range(normal),
+                view_of(normal),
+                view_of(normal),
                 spread,
             ),
         ]
@@ -180,8 +170,8 @@ def estimate_charts(fit: Fit) -> list[Chart]:
                 "subjects, in order of their estimate",
                 name,
                 [bars, *dots],
-                _range(rank + 1),
-                _range(estimate[ok], ends, log=log),
+                view_of(rank + 1),
+                view_of(estimate[ok], ends, log=log),
                 log_y=log,
             )
         )
@@ -194,7 +184,7 @@ def profile_charts(found: Profile) -> list[Chart]:
         points = points[points["id"].isin(points["id"].unique()[:32])]
         near = points["value"][points["rise"] < 1.5 * critical]
         log = bool(near.min() > 0 and near.max() > 5 * near.min())
-        view = _range(near, log=log)
+        view = view_of(near, log=log)
         layers = [Layer("guide", np.array(view), np.full(2, critical), ACCENT)]
         for _, own in points.groupby("id", sort=False):
             # The signed root is nearly straight, so interpolating it gives a smooth curve from few points.

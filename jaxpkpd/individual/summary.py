@@ -42,8 +42,7 @@ class Information:
     differentiates = True
 
     def __call__(self, point: Array, problem: Problem) -> Any:
-        program = dataclasses.replace(self.likelihood.program, way=self.likelihood.program.way.forward())
-        forward = dataclasses.replace(self.likelihood, program=program, empirical=self.kind == "empirical")
+        forward = dataclasses.replace(self.likelihood.forward(), empirical=self.kind == "empirical")
         if self.kind != "observed":
             return forward.evaluate(point, problem).fisher
         _, hessian = jacobian(lambda u: forward.evaluate(u[0], problem).gradient, [point], jnp.ones(len(point)), False)

@@ -20,7 +20,7 @@ def require_positive(what: str, value: Any) -> None:
 class Prior:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name not in ("mean", "lower", "upper"):
+            if name not in ("mean", "centre", "lower", "upper"):
                 require_positive(f"the {name} of a {type(self).__name__}", value)
             elif not is_traced(value) and not np.all(np.isfinite(value)):
                 raise ModelError(f"the {name} of a {type(self).__name__} must be a finite number, not {value}")
@@ -41,6 +41,15 @@ class NormalPrior(Prior):
 
 
 @dataclasses.dataclass(frozen=True)
+class StudentTPrior(Prior):
+    """The parameter has heavy tails. With `df` 1 it is Cauchy, and half-Cauchy if it is positive and `centre` is 0."""
+
+    centre: Any
+    scale: Any
+    df: Any = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
 class LogNormalPrior(Prior):
     """The parameter's logarithm is normal around log(median). As with `omega`, the MAP is the mode on that scale."""
 
@@ -54,6 +63,17 @@ class LogNormalPrior(Prior):
 @dataclasses.dataclass(frozen=True)
 class GammaPrior(Prior):
     """The density is proportional to θ^(shape − 1) exp(−rate × θ)."""
+
+    shape: Any
+    rate: Any
+
+    def support(self) -> tuple[float, float]:
+        return 0.0, np.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class PrecisionPrior(Prior):
+    """For an SD: 1/SD² is Gamma. A sampler can then draw an error's only SD by a Gibbs step."""
 
     shape: Any
     rate: Any

@@ -58,6 +58,14 @@ class Likelihood:
     free_sds: tuple[bool, ...]  # for each output, whether an SD of it is estimated
     empirical: bool = False  # sum the scores' outer products, in place of the Fisher information
 
+    @property
+    def has_fisher(self) -> bool:
+        return not self.program.way.has_adjoint
+
+    def forward(self) -> "Likelihood":
+        """This, with forward sensitivities, and so with a Fisher matrix."""
+        return dataclasses.replace(self, program=dataclasses.replace(self.program, way=self.program.way.forward()))
+
     def _spans(self) -> list[range]:
         """Where in the values the model's parameters lie, and then each observation model's."""
         counts = [len(skeleton.places) for skeleton in (self.program.skeleton, *self.observations)]

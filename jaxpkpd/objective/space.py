@@ -18,7 +18,7 @@ from jax import Array
 from ..arrays import dot, is_traced, namespace
 from ..errors import ModelError, listed
 from ..model.parameter import Parameter
-from ..model.priors import BetaPrior, GammaPrior, JointNormalPrior, LogNormalPrior, NormalPrior, UniformPrior
+from ..model.priors import (BetaPrior, GammaPrior, JointNormalPrior, LogNormalPrior, NormalPrior, PrecisionPrior, StudentTPrior, UniformPrior)
 
 LINEAR, LOG, LOGIT = range(3)
 
@@ -26,7 +26,8 @@ LINEAR, LOG, LOGIT = range(3)
 class Space(NamedTuple):
     """One entry for each estimated number. All are arrays, so that changing one compiles nothing.
 
-    Minus the log prior is ½ z² − a log θ − b log(1 − θ) + c θ, where z = mixing × weight × (θ or u − mean).
+    Minus the log prior is ½ z² − a log θ − b log(1 − θ) + c θ + d/θ², where z = mixing × weight × (θ or u − mean).
+    Under Student's t, ½ (df + 1) log(1 + z²/df) takes the place of ½ z².
     """
 
     scale: Any
@@ -44,6 +45,8 @@ class Space(NamedTuple):
     a: Any = 0.0
     b: Any = 0.0
     c: Any = 0.0
+    d: Any = None  # if some prior has it
+    df: Any = None  # if some prior is Student's t; 0 for the others
     mixing: Any = None  # a matrix, if some prior is joint
 
     def natural(self, u: Any) -> tuple[Any, Any]:
@@ -67,6 +70,15 @@ class Space(NamedTuple):
         shaped = jnp.sum(jnp.where(c != 0, c * value, 0.0) - a * jnp.log(hits) - b * jnp.log(misses))
         pull = jnp.where((a != 0) | (b != 0) | (c != 0), (c - a / hits + b / misses) * slope, 0.0)
         bend = jnp.where((a != 0) | (b != 0), jnp.maximum(a / hits**2 + b / misses**2, 0.0) * slope**2, 0.0)
+        if self.d is not None:  # on the LOG scale, so these are derivatives by u
+            steep = jnp.where(counted & (self.d > 0), self.d / jnp.where(self.d > 0, value, 1.0) ** 2, 0.0)
+            shaped, pull, bend = shaped + jnp.sum(steep), pull - 2 * steep, bend + 4 * steep
+        if self.df is not None:  # it pulls like a normal prior of less weight
+            heavy, df = self.df > 0, jnp.where(self.df > 0, self.df, 1.0)
+            t, z = jnp.where(heavy, z, 0.0), jnp.where(heavy, 0.0, z)
+            weakened = jnp.where(heavy, (df + 1) / (df + t * t), 0.0)
+            shaped += jnp.sum((df + 1) / 2 * jnp.log1p(t * t / df))
+            pull, bend, dz = pull + weakened * t * dz, bend + weakened * dz * dz, jnp.where(heavy, 0.0, dz)
         identity = jnp.eye(len(u))
         if self.mixing is None:
             return jnp.sum(z * z) / 2 + shaped, z * dz + pull, identity * (dz * dz + bend)[None, :]
@@ -118,6 +130,10 @@ def entries_of(name: str, value: Any, setting: Parameter, pooled: bool) -> Space
     match prior:
         case NormalPrior():
             return space._replace(on_value=True, mean=prior.mean, weight=1 / xp.asarray(prior.sd))
+        case StudentTPrior():
+            return space._replace(on_value=True, mean=prior.centre, weight=1 / xp.asarray(prior.scale), df=prior.df)
+        case PrecisionPrior():
+            return space._replace(a=-2 * prior.shape - 1, d=prior.rate)
         case LogNormalPrior():
             return space._replace(mean=xp.log(prior.median), weight=1 / xp.asarray(prior.sd))
         case GammaPrior():
@@ -143,12 +159,14 @@ def space_of(parameters: Sequence[tuple[str, Any, Parameter]], subjects: int, po
         shape = (subjects, *np.shape(value)[setting.per_subject :])
         owners += [(name, setting)] * math.prod(shape[1:])
         for column, entry in zip(columns, entries_of(name, value, setting, pooled)):
-            column.append(namespace(entry).broadcast_to(entry, shape).reshape(subjects, -1))
+            column.append(namespace(entry).broadcast_to(0.0 if entry is None else entry, shape).reshape(subjects, -1))
     kinds = {"scale": np.int32, "shared": bool, "held": bool, "on_value": bool}
     arrays = (
         namespace(it).concatenate(it, axis=1).astype(kinds.get(key, float)) for key, it in zip(Space._fields, columns)
     )
-    return Space(*arrays)._replace(mixing=_mixing(owners, subjects))
+    priors = {type(setting.prior) for _, setting in owners}
+    unused = {key: None for key, prior in (("d", PrecisionPrior), ("df", StudentTPrior)) if prior not in priors}
+    return Space(*arrays)._replace(mixing=_mixing(owners, subjects), **unused)
 
 
 def _mixing(owners: list[tuple[str, Parameter]], subjects: int) -> Any:

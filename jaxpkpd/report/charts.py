@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 INK, CURVE, ACCENT, GUIDE = "#1f2933", "#1c64b4", "#d9480f", "#9aa5b1"
 
 
@@ -23,3 +25,13 @@ class Chart(NamedTuple):
     y_range: tuple[float, float]
     log_x: bool = False
     log_y: bool = False
+
+
+def view_of(*arrays: Any, log: bool = False) -> tuple[float, float]:
+    """Limits with a margin."""
+    values = np.concatenate([np.ravel(array) for array in arrays]).astype(float)
+    values = values[np.isfinite(values) & ((values > 0) | (not log))]
+    values = (np.log(values) if log else values) if len(values) else np.zeros(1)
+    margin = 0.05 * np.ptp(values) if np.ptp(values) > 1e-9 * abs(values).max() else 0.1 * abs(values[0]) or 1.0
+    low, high = values.min() - margin, values.max() + margin
+    return (float(np.exp(low)), float(np.exp(high))) if log else (float(low), float(high))
