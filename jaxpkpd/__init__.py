@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from .model.priors import JointNormalPrior as JointNormalPrior
     from .model.priors import LogNormalPrior as LogNormalPrior
     from .model.priors import NormalPrior as NormalPrior
+    from .model.priors import PrecisionPrior as PrecisionPrior
+    from .model.priors import StudentTPrior as StudentTPrior
     from .model.priors import UniformPrior as UniformPrior
     from .objective.continuous import LogNormal as LogNormal
     from .objective.continuous import Normal as Normal
@@ -49,6 +51,10 @@ if TYPE_CHECKING:
     from .objective.counts import Poisson as Poisson
     from .optimise.lbfgs import LBFGS as LBFGS
     from .optimise.levenberg import LevenbergMarquardt as LevenbergMarquardt
+    from .posterior.density import PosteriorDensity as PosteriorDensity
+    from .posterior.density import posterior_density as posterior_density
+    from .posterior.result import Posterior as Posterior
+    from .posterior.sample import sample as sample
     from .solve.settings import Solver as Solver
     from .status import Status as Status
 
@@ -70,12 +76,24 @@ _HOMES = {
     "model.equations": ("from_equations",),
     "model.library": ("library",),
     "model.parameter": ("Parameter", "per_subject"),
-    "model.priors": ("BetaPrior", "GammaPrior", "JointNormalPrior", "LogNormalPrior", "NormalPrior", "UniformPrior"),
+    "model.priors": (
+        "BetaPrior",
+        "GammaPrior",
+        "JointNormalPrior",
+        "LogNormalPrior",
+        "NormalPrior",
+        "PrecisionPrior",
+        "StudentTPrior",
+        "UniformPrior",
+    ),
     "objective.continuous": ("LogNormal", "Normal", "StudentT"),
     "objective.counts": ("Binomial", "LogDensity", "Poisson"),
     "optimise.lbfgs": ("LBFGS",),
     "optimise.levenberg": ("LevenbergMarquardt",),
     "solve.settings": ("Solver",),
+    "posterior.density": ("PosteriorDensity", "posterior_density"),
+    "posterior.result": ("Posterior",),
+    "posterior.sample": ("sample",),
     "status": ("Status",),
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)

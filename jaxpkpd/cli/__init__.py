@@ -13,12 +13,17 @@ from ..errors import InputError
 from .examples import copy_example, list_examples
 
 NOTHING_COMPUTED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_WITH_A_CONFIG = {
+    "simulate": "solve a model for every subject",
+    "fit": "estimate a model's parameters",
+    "sample": "draw from the posterior of a model's parameters",
+}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxpkpd", description="Simulate and fit PK/PD models.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, purpose in (("simulate", "solve a model for every subject"), ("fit", "estimate a model's parameters")):
+    for name, purpose in _WITH_A_CONFIG.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.add_argument("config", type=Path, help="a TOML file")
         command.add_argument("--data", type=Path, metavar="FILE", help="use this table instead of the config's")

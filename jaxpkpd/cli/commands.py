@@ -14,6 +14,8 @@ from ..model.parameter import take_apart
 from ..status import failed
 from .delivery import Outcome, deliver
 
+_MOST_DRAWS_UNASKED = 2_000_000  # numbers, or about 40 MB
+
 
 def _simulate(config: Config, cores: int | None) -> Outcome:
     model, data, options = config.model(), config.data(), dict(config.settings.get("simulate", {}))
@@ -48,7 +50,29 @@ def _fit(config: Config, cores: int | None) -> Outcome:
     return Outcome(result, files | {"report.html": result.report(profiled)}, {**result.totals(), "seed": seed})
 
 
+def _sample(config: Config, cores: int | None) -> Outcome:
+    from ..posterior.sample import sample  # here, since blackjax takes a while to import
+
+    options = {key: value for key, value in config.fit_options().items() if key in ("method", "starts", "optimiser")}
+    options |= config.settings.get("sample", {})
+    model, observe, save = config.model(), config.observe(), options.pop("save_draws", None)
+    result = sample(model, config.data(), observe=observe, solver=config.solver(), cores=cores, **options)
+    if failed(result.status).all():
+        return Outcome(result, {}, {})
+    files = {
+        "estimates.csv": result.to_frame(),
+        "predictions.csv": result.predictions(),
+        "diagnostics.csv": result.diagnostics(),
+        "runs.csv": result.runs(),
+        "report.html": result.report(),
+    }
+    if save or (save is None and result.values.size <= _MOST_DRAWS_UNASKED):
+        files["draws.csv"] = result.draws_frame()
+    summary = {"log_likelihood": None, "ofv": None, "log_evidence": float(result.log_evidence.sum())}
+    return Outcome(result, files, summary | {"seed": result.settings.seed, "sampling": vars(result.settings)})
+
+
 def run(command: str, config_path: Path, data_path: Path | None, out: Path, cores: int | None) -> bool:
     """Returns whether anything could be computed."""
-    config, analyse = load(config_path, data_path), {"simulate": _simulate, "fit": _fit}[command]
+    config, analyse = load(config_path, data_path), {"simulate": _simulate, "fit": _fit, "sample": _sample}[command]
     return deliver(command, lambda: analyse(config, cores), config.settings, config.data_path, out)

@@ -18,7 +18,16 @@ from ..model.base import Model
 from ..model.equations import from_equations
 from ..model.library import library
 from ..model.parameter import Parameter
-from ..model.priors import BetaPrior, GammaPrior, JointNormalPrior, LogNormalPrior, NormalPrior, UniformPrior
+from ..model.priors import (
+    BetaPrior,
+    GammaPrior,
+    JointNormalPrior,
+    LogNormalPrior,
+    NormalPrior,
+    PrecisionPrior,
+    StudentTPrior,
+    UniformPrior,
+)
 from ..objective.continuous import LogNormal, Normal, StudentT
 from ..objective.counts import Binomial, Poisson
 from ..objective.observation import Observation
@@ -35,6 +44,9 @@ _PRIORS: dict[str, Any] = {
     "gamma": GammaPrior,
     "beta": BetaPrior,
     "uniform": UniformPrior,
+    "precision": PrecisionPrior,
+    "cauchy": StudentTPrior,
+    "student_t": StudentTPrior,
 }
 _EXCLUDED_BY = {"lognormal": {"additive", "proportional", "power", "df"}, "df": {"correlation_time"}}
 _OPTIMISERS = {"levenberg-marquardt": LevenbergMarquardt, "lbfgs": LBFGS}
@@ -132,8 +144,9 @@ def _parameter(name: str, given: Any) -> Parameter:
         (kind, numbers), *others = settings["prior"].items() or [("", [])]
         if kind not in _PRIORS:
             raise InputError(f'{name}: there is no prior "{kind}"{suggest(kind, _PRIORS)}')
-        if others or len(numbers) != len(fields := [field.name for field in dataclasses.fields(_PRIORS[kind])]):
-            raise InputError(f"{name}: write one prior, such as prior = {{ normal = [mean, sd] }}, with two numbers")
+        fields = [field.name for field in dataclasses.fields(_PRIORS[kind])][: 3 if kind == "student_t" else 2]
+        if others or len(numbers) != len(fields):
+            raise InputError(f"{name}: write one prior, as prior = {{ {kind} = [{', '.join(fields)}] }}")
         settings["prior"] = _PRIORS[kind](**dict(zip(fields, numbers)))
     parameter = Parameter(**settings)
     parameter.check(name)

@@ -55,6 +55,13 @@ SCHEMA = {
     },
     "solver": {"way": str, "rtol": float, "atol": float, "max_steps": int},
     "simulate": {"outputs": [str], "exposure": [str], "variability": bool, "noise": bool, "seed": int},
+    "sample": {
+        "sampler": str,
+        **dict.fromkeys(("chains", "draws", "warmup", "max_iterations", "seed"), int),
+        "ess": float,
+        "gibbs": bool,
+        "save_draws": bool,
+    },
     "fit": {
         "method": str,
         "starts": int,

@@ -11,7 +11,7 @@ from scipy import special
 
 from ..batch.driver import with_retries
 from ..batch.task import take
-from ..data.dataset import RESET, SAMPLE
+from ..data.dataset import RESET, SAMPLE, Data
 from ..data.grid import resampled
 from ..objective.continuous import Continuous, StudentT
 from ..objective.counts import Binomial, Poisson
@@ -21,11 +21,12 @@ from ..status import Status
 from .result import Fit, quantile
 from .setup import subject_arguments
 
+BAND_COLUMNS = ("predicted", "lower", "upper", "prediction_lower", "prediction_upper")
 _STEP, _WIDEST = 0.003, 10.0  # in standard errors, and in the coordinates of the space
 
 
 @dataclasses.dataclass(frozen=True)
-class _Laws:
+class Laws:
     """Each output's law at each record, taking no account of earlier values."""
 
     likelihood: Likelihood
@@ -51,7 +52,7 @@ def bands_of(fit: Fit, subjects: np.ndarray, times: Any, level: float) -> pd.Dat
     problem = take(study.problem._replace(subject=None, measured=[]), subjects)  # type: ignore[arg-type]
     problem = problem._replace(subject=subject_arguments(study.likelihoods[0].program, data))
     (outputs, _), _ = with_retries(
-        lambda likelihood, args: study.driver.map(_Laws(likelihood), *args),
+        lambda likelihood, args: study.driver.map(Laws(likelihood), *args),
         study.likelihoods,
         (np.concatenate(point), take(problem, np.arange(len(subjects)).repeat(size + 1))),
         stalled=lambda results: results[1] == Status.TOO_MANY_STEPS,
@@ -60,7 +61,7 @@ def bands_of(fit: Fit, subjects: np.ndarray, times: Any, level: float) -> pd.Dat
     df = np.min(np.asarray(fit.df)[subjects], axis=1, initial=np.inf)[:, None]
     inflation = np.where(np.isfinite(df), np.max(np.asarray(fit.n / fit.df)[subjects], axis=1, initial=1)[:, None], 1.0)
     usable = np.where(np.isnan(np.asarray(fit.log_likelihood))[subjects], np.nan, 1.0)[:, None]
-    reach, frames = special.stdtrit(df, probability) * (np.nan if fit.point_covariance is None else usable), []
+    reach, found = special.stdtrit(df, probability) * (np.nan if fit.point_covariance is None else usable), {}
     for name, model, (prediction, law) in zip(fit.description.outputs, fit.observations, outputs):
         prediction, *law = (
             it.reshape(len(subjects), size + 1, -1)[..., : data.time.shape[1]] for it in (prediction, *law)
@@ -74,13 +75,16 @@ def bands_of(fit: Fit, subjects: np.ndarray, times: Any, level: float) -> pd.Dat
         else:
             bounds = 0 if isinstance(model, Poisson) else -np.inf, 1 if isinstance(model, Binomial) else np.inf
             limits = [np.clip(centre + step, *bounds) for step in (-half, half, np.nan, np.nan)]
-        resets = data.kind & RESET > 0
-        columns = {"period": 1 + np.cumsum(resets, axis=1) - resets[:, :1], "time": data.time, "output": name}
-        columns |= dict(
-            zip(
-                ("predicted", "lower", "upper", "prediction_lower", "prediction_upper"),
-                (prediction[:, 0] * usable, *limits),
-            )
-        )
-        frames.append(in_file_order(fit.ids[subjects], 0, data.kind & SAMPLE > 0, columns))
+        found[name] = [prediction[:, 0] * usable, *limits]
+    return band_frame(data, found)
+
+
+def band_frame(data: Data, outputs: dict[str, list[np.ndarray]]) -> pd.DataFrame:
+    """A row for each output at each sample of `data`, from the arrays of `BAND_COLUMNS`."""
+    resets, ids = data.kind & RESET > 0, np.array(data.ids)
+    places = {"period": 1 + np.cumsum(resets, axis=1) - resets[:, :1], "time": data.time}
+    frames = [
+        in_file_order(ids, 0, data.kind & SAMPLE > 0, places | {"output": name, **dict(zip(BAND_COLUMNS, columns))})
+        for name, columns in outputs.items()
+    ]
     return pd.concat(frames, ignore_index=True)

@@ -66,7 +66,7 @@ def fit(
     study = assemble(
         model, data, observe, Settings(method, starts, optimiser, information, checks, solver, cores, progress)
     )
-    starts = starts or (1 if study.likelihoods[0].program.way.has_adjoint or study.is_error.all() else DEFAULT_STARTS)
+    starts = starts or default_starts(study)
     if not all(observation.has_fisher for observation in observe.values()):
         information = "observed sandwich" if information == "sandwich" else "observed"
     # Where all is shared, a sandwich can allow for a subject's observations going together.
@@ -80,7 +80,7 @@ def fit(
                 (finder(problem), None) if starts == 1 else from_many_starts(finder, problem, starts, ~study.is_error)
             )
 
-        optimum, rivals = differentiable(search, finder, problem) if study.traced else search(problem)
+        optimum, rivals = differentiable(search, finder, likelihood, problem) if study.traced else search(problem)
         return (
             optimum,
             rivals,
@@ -96,6 +96,10 @@ def fit(
         )
         way = describe_ways([likelihood.program.way.name for likelihood in study.likelihoods], used)
         return _result(study, (model, data, observe), optimum, rivals, summary, way, clusters)
+
+
+def default_starts(study: Study) -> int:
+    return 1 if study.likelihoods[0].program.way.has_adjoint or study.is_error.all() else DEFAULT_STARTS
 
 
 def _verdicts(study: Study, optimum: Optimum, summary: Summary, too_few: Any) -> tuple[Any, Any]:

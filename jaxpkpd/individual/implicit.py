@@ -48,7 +48,7 @@ def _newton_step(point: Array, hessian: Array, change: Array, space: Space) -> A
 
 
 def differentiable(
-    search: Callable[[Problem], tuple[Optimum, Any]], finder: Finder, problem: Problem
+    search: Callable[[Problem], tuple[Optimum, Any]], finder: Finder, likelihood: Likelihood, problem: Problem
 ) -> tuple[Optimum, Any]:
     """`search(problem)`, an optimum and what else was found, with derivatives that ignore the iterations."""
     leaves, structure = jax.tree.flatten(problem)
@@ -68,14 +68,14 @@ def differentiable(
             return rebuild(*(parts.get(i, value) for i, value in enumerate(values)))
 
         def evaluate(point: Array, parts: dict[int, Any]) -> Evaluation:
-            return finder.driver.map(_Evaluate(finder.likelihood), point, moved(parts))
+            return finder.driver.map(_Evaluate(likelihood), point, moved(parts))
 
         def gradient(parts: dict[int, Any]) -> Array:
             space = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), moved(parts).space)
             return evaluate(optimum.point, parts).gradient.at[0].add(_shared_prior_gradient(optimum.point[0], space))
 
         parts = {i: values[i] for i in moving}
-        hessian = finder.driver.map(Information(finder.likelihood, "observed"), optimum.point, problem)
+        hessian = finder.driver.map(Information(likelihood, "observed"), optimum.point, problem)
         change = jax.jvp(gradient, (parts,), (moving,))[1]
         step = _newton_step(optimum.point, jnp.nan_to_num(hessian), change, problem.space)
         found = jax.jvp(evaluate, (optimum.point, parts), (step, moving))[1]

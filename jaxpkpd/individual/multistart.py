@@ -7,7 +7,6 @@ import numpy as np
 
 from ..arrays import namespace
 from ..batch.task import take
-from ..objective.likelihood import Problem
 from ..objective.space import LINEAR, LOG, Space
 from ..status import Status
 from .optimum import Finder, Optimum, changed
@@ -46,7 +45,7 @@ def _starts(space: Space, count: int, scattered: np.ndarray) -> Any:
     return xp.clip(origins + xp.where(unmoved, 0.0, spread[None] * offsets), space.lower[None], space.upper[None])
 
 
-def from_many_starts(finder: Finder, problem: Problem, count: int, scattered: np.ndarray) -> tuple[Optimum, Rivals]:
+def from_many_starts(finder: Finder, problem: Any, count: int, scattered: np.ndarray) -> tuple[Optimum, Rivals]:
     """The best optimum of each group. `scattered` marks the entries whose starts vary."""
     subjects = len(problem.space.start)
     if not finder.joint and not finder.traced and subjects > (most := max(1, _MOST_ROWS // count)):

@@ -15,7 +15,7 @@ from jax import Array
 from ..arrays import dot, namespace
 from ..batch.driver import Driver, repeat
 from ..batch.task import put, take
-from ..objective.likelihood import Evaluation, Problem
+from ..objective.likelihood import Evaluation
 from ..objective.space import Space
 from ..optimise.information import eliminate, movable
 from ..optimise.search import Optimiser, Search, diagonal
@@ -48,10 +48,10 @@ class _OwnParameters:
     likelihood: Objective
     optimiser: Optimiser
 
-    def init(self, problem: Problem) -> Search:
+    def init(self, problem: Any) -> Search:
         return self.optimiser.start(problem.space.start, self.likelihood.has_fisher)
 
-    def step(self, search: Search, problem: Problem) -> Search:
+    def step(self, search: Search, problem: Any) -> Search:
         found, space = self.likelihood.evaluate(search.trial, problem), problem.space
         return self.optimiser.update(search, found, space, ~space.shared & ~space.held)
 
@@ -85,7 +85,7 @@ def _choose(condition: Any, chosen: Any, otherwise: Any) -> Any:
     return jax.tree.map(lambda a, b: xp.where(condition.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, otherwise)
 
 
-def changed(problem: Problem, **entries: Any) -> Problem:
+def changed(problem: Any, **entries: Any) -> Any:
     return problem._replace(space=problem.space._replace(**entries))
 
 
@@ -102,7 +102,7 @@ class Finder:
     size: int  # of a group
     traced: bool
 
-    def __call__(self, problem: Problem) -> Optimum:
+    def __call__(self, problem: Any) -> Optimum:
         estimator = _OwnParameters(self.likelihood, self.optimiser)
         return self._jointly(estimator, problem) if self.joint else _optimum(self.driver.iterate(estimator, problem))
 
@@ -129,14 +129,14 @@ class Finder:
         gave_up = optimum.out_of_steps & ((optimum.status == Status.NOT_CONVERGED) | failed(optimum.status))
         return self.by_group(gave_up).any(axis=1).repeat(self.size)
 
-    def _jointly(self, estimator: _OwnParameters, problem: Problem) -> Optimum:
+    def _jointly(self, estimator: _OwnParameters, problem: Any) -> Optimum:
         """Search the shared parameters, fitting each subject's own afresh at every trial.
 
         Each subject then has its own damping and bounds, and one that is hard to fit does not slow the others.
         """
         driver, xp = self.driver.quiet(), jnp if self.traced else np
 
-        def step(outer: Search, best: Optimum, problem: Problem) -> tuple[Search, Optimum]:
+        def step(outer: Search, best: Optimum, problem: Any) -> tuple[Search, Optimum]:
             space = problem.space
             resumes = xp.all(space.shared | (abs(best.point - space.start) < _WANDERED), axis=1)
             start = xp.where(space.shared, outer.trial.repeat(self.size, 0), _choose(resumes, best.point, space.start))

@@ -9,6 +9,7 @@ from scipy import special
 
 from ..data.dataset import DOSE, RESET
 from ..objective.continuous import LogNormal
+from ..objective.observation import Observation
 from ..objective.space import LOG
 from ..report.charts import ACCENT, CURVE, GUIDE, INK, Chart, Layer, view_of
 from ..report.page import Section, overview, page
@@ -77,29 +78,31 @@ def fit_charts(fit: Fit) -> list[Chart]:
             censored = np.zeros(present.shape, bool) if censoring is None else censoring[group] != 0
             keep = _thinned(abs(fit.weighted_residual[k][group][present]))
             x, y, censored = (it[present][keep] for it in (data.time[group], observed[k][group], censored))
-            layers, log = [], isinstance(fit.observations[k], LogNormal)
-            for _, part in curve.groupby("period"):
-                time, columns = part["time"].to_numpy(), {key: part[key].to_numpy() for key in part}
-                layers += [
-                    Layer("band", time, columns["prediction_lower"], CURVE, 0.10, columns["prediction_upper"]),
-                    Layer("band", time, columns["lower"], CURVE, 0.25, columns["upper"]),
-                    Layer("line", time, columns["predicted"], CURVE),
-                ]
-            layers += [
-                Layer("points", x[~censored], y[~censored], INK, 0.85),
-                Layer("rings", x[censored], y[censored], ACCENT),
-            ]
-            # The bands widen the view, but one that runs wild must not flatten the data.
-            low, high = view_of(y, curve["predicted"].clip(lower=y.min() / 3 if log else None), log=log)
-            reach = (low / 2, high * 2) if log else (low - (high - low) / 4, high + (high - low) / 4)
-            edges = curve[["prediction_lower", "prediction_upper"]].clip(*reach)
             title = f"{who}: {name}" + " (failed)" * bool(failed(fit.status[leader]))
-            charts.append(
-                Chart(
-                    title, "time", name, layers, view_of(x, curve["time"]), view_of(low, high, edges, log=log), log_y=log
-                )
-            )
+            charts.append(curve_chart(title, name, fit.observations[k], curve, x, y, censored))
     return charts
+
+
+def curve_chart(title: str, name: str, error: Observation, curve: pd.DataFrame, x: Any, y: Any, censored: Any) -> Chart:
+    """An output's bands, with its observations."""
+    layers, log = [], isinstance(error, LogNormal)
+    for _, part in curve.groupby("period"):
+        time, columns = part["time"].to_numpy(), {key: part[key].to_numpy() for key in part}
+        layers += [
+            Layer("band", time, columns["prediction_lower"], CURVE, 0.10, columns["prediction_upper"]),
+            Layer("band", time, columns["lower"], CURVE, 0.25, columns["upper"]),
+            Layer("line", time, columns["predicted"], CURVE),
+        ]
+    layers += [
+        Layer("points", x[~censored], y[~censored], INK, 0.85),
+        Layer("rings", x[censored], y[censored], ACCENT),
+    ]
+    # The bands widen the view, but one that runs wild must not flatten the data.
+    low, high = view_of(y, curve["predicted"].clip(lower=y.min() / 3 if log else None), log=log)
+    reach = (low / 2, high * 2) if log else (low - (high - low) / 4, high + (high - low) / 4)
+    edges = curve[["prediction_lower", "prediction_upper"]].clip(*reach)
+    views = view_of(x, curve["time"]), view_of(low, high, edges, log=log)
+    return Chart(title, "time", name, layers, *views, log_y=log)
 
 
 def residual_charts(fit: Fit) -> list[Chart]:

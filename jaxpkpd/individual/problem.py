@@ -22,6 +22,7 @@ from ..optimise.levenberg import LevenbergMarquardt
 from ..optimise.search import Optimiser
 from ..solve.planning import plan
 from ..solve.settings import Solver
+from .entries import Entries
 from .optimum import Finder, Optimum
 from .setup import count_true, driver_for, padded, parameter_arguments, subject_arguments
 from .starts import guess_values
@@ -82,6 +83,10 @@ class Study:
         optimiser = dataclasses.replace(optimiser, tolerance=optimiser.tolerance or way.precision)
         return Finder(self.driver, likelihood, optimiser, joint, len(self.counts) if joint else 1, self.traced)
 
+    def entries(self, constants: bool = True) -> Entries:
+        shapes = {self.parts.names[i]: self.parts.shape(i) for i in self.estimated}
+        return Entries.of(shapes, self.likelihoods[0].program.constants if constants else (), self.parts.names)
+
     def refit(self, problem: Problem, **changes: Any) -> Optimum:
         """The optimum of each group of `problem`, from its start. `changes` are to the `Finder`."""
         finders = [dataclasses.replace(self.finder(likelihood), **changes) for likelihood in self.likelihoods]
@@ -105,12 +110,14 @@ def _with_lags_bounded(parts: Parts, lags: frozenset[int]) -> Parts:
     return parts._replace(settings=settings)
 
 
-def assemble(model: Model, data: Data, observe: Mapping[str, Observation], options: Settings) -> Study:
+def assemble(
+    model: Model, data: Data, observe: Mapping[str, Observation], options: Settings, can_retry: bool = True
+) -> Study:
     check_observe(observe)
     model_parts, pooled = take_apart(model), options.method == "pooled"
     parts, sds = _all_parameters(model_parts, observe)
     traced = is_traced((parts.values, [(it.omega, it.prior and it.prior.numbers()) for it in parts.settings], data))
-    programs = plan(model_parts, data, options.solver, can_retry=not traced)
+    programs = plan(model_parts, data, options.solver, can_retry=can_retry and not traced)
     program, measured = programs[0], match(programs[0], data, observe)
     parts.check_subjects(len(data))
     counts = count_values(measured)

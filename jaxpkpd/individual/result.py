@@ -1,9 +1,8 @@
 """The result of a fit, and its tables."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -24,6 +23,7 @@ from ..objective.observation import Measured, Observation, count_values
 from ..objective.space import LINEAR, LOG, LOGIT, Space
 from ..report.tables import in_file_order, messages, require_one_data_set, summary_tables
 from ..status import Status, failed
+from .entries import Entries, by_entry, representative
 from .multistart import Rivals
 from .problem import Settings, Study, assemble
 
@@ -42,16 +42,20 @@ class Description:
     way: str
     settings: Settings
 
+    def entries(self) -> Entries:
+        return Entries.of({self.names[i]: self.shapes[i] for i in self.estimated}, self.constants, self.names)
+
     def spans(self) -> dict[str, tuple[slice, tuple[int, ...]]]:
-        """Where each estimated parameter and each constant lies among the entries, and its shape."""
-        shapes = {self.names[i]: self.shapes[i] for i in self.estimated}
-        shapes |= {f"{name} (output)" if name in self.names else name: () for name in self.constants}
-        edges = itertools.pairwise(itertools.accumulate(map(math.prod, shapes.values()), initial=0))
-        return {name: (slice(*edge), shape) for (name, shape), edge in zip(shapes.items(), edges)}
+        return self.entries().spans()
 
     def labels(self) -> list[str]:
-        spans = self.spans().items()
-        return [name + (str(list(index)) if index else "") for name, (_, shape) in spans for index in np.ndindex(shape)]
+        return self.entries().labels()
+
+
+def observed_values(measured: Sequence[Measured], observations: Iterable[Observation]) -> list[np.ndarray]:
+    """Each output's values on the scale of its prediction: a binomial count is a proportion."""
+    pairs = zip(measured, observations)
+    return [np.asarray(it.value / it.extra if isinstance(model, Binomial) else it.value) for it, model in pairs]
 
 
 def quantile(level: float) -> float:
@@ -101,8 +105,7 @@ class Fit(eqx.Module):
         return len(self.description.shared)
 
     def by_name(self, entries: Any) -> dict[str, Any]:
-        spans = self.description.spans()
-        return {name: entries[..., span].reshape(*entries.shape[:-1], *shape) for name, (span, shape) in spans.items()}
+        return self.description.entries().by_name(entries)
 
     @property
     def estimates(self) -> dict[str, Any]:
@@ -228,19 +231,11 @@ class Fit(eqx.Module):
         return np.append(shared, all(shared) & np.all(fitted == fitted[:1], axis=0)).astype(bool) & any(shared)
 
     def representative(self) -> int:
-        """The subject whose entries stand for the shared ones: one that was fitted, or else the one that failed."""
-        status = np.asarray(self.status)
-        return int(np.argmin(np.where(status == Status.NO_OBSERVATIONS, len(Status), status)))
+        return representative(self.status)
 
     def table(self, columns: dict[str, Any]) -> pd.DataFrame:
         """(subjects, entries) arrays as a row for each shared entry, then for each subject's own."""
-        ids, common, one = self.ids, self.common(), self.representative()
-        require_one_data_set(ids)
-        columns = {name: np.concatenate([np.asarray(it)[one : one + 1], it]) for name, it in columns.items()}
-        mask = np.concatenate([common[None], np.broadcast_to(~common, (len(ids), len(common)))])
-        return in_file_order(
-            np.append("", ids), 0, mask, {"parameter": np.array(self.description.labels(), object), **columns}
-        )
+        return by_entry(self.ids, self.description.labels(), self.common(), self.status, columns)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each estimate, with its error, 95% limits and status. `id` is empty for a shared one."""
@@ -275,9 +270,7 @@ class Fit(eqx.Module):
         )
 
     def observed(self) -> list[np.ndarray]:
-        """Each output's values on the scale of its prediction: a binomial count is a proportion."""
-        pairs = zip(self.measured, self.observations)
-        return [np.asarray(it.value / it.extra if isinstance(model, Binomial) else it.value) for it, model in pairs]
+        return observed_values(self.measured, self.observations)
 
     def predictions(self) -> pd.DataFrame:
         """A row for each observation, in file order, with its prediction, residual, and residual in SDs."""

@@ -18,7 +18,16 @@ from jax import Array
 from ..arrays import dot, is_traced, namespace
 from ..errors import ModelError, listed
 from ..model.parameter import Parameter
-from ..model.priors import (BetaPrior, GammaPrior, JointNormalPrior, LogNormalPrior, NormalPrior, PrecisionPrior, StudentTPrior, UniformPrior)
+from ..model.priors import (
+    BetaPrior,
+    GammaPrior,
+    JointNormalPrior,
+    LogNormalPrior,
+    NormalPrior,
+    PrecisionPrior,
+    StudentTPrior,
+    UniformPrior,
+)
 
 LINEAR, LOG, LOGIT = range(3)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 INK, CURVE, ACCENT, GUIDE = "#1f2933", "#1c64b4", "#d9480f", "#9aa5b1"
+SERIES = (CURVE, ACCENT, "#2b8a3e", "#862e9c", INK, "#0c8599", "#c99700", "#d6336c")  # for lines that a legend names
 
 
 class Layer(NamedTuple):
@@ -25,6 +26,7 @@ class Chart(NamedTuple):
     y_range: tuple[float, float]
     log_x: bool = False
     log_y: bool = False
+    legend: tuple[tuple[str, str], ...] = ()  # names and their colours
 
 
 def view_of(*arrays: Any, log: bool = False) -> tuple[float, float]:

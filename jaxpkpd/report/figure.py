@@ -30,6 +30,10 @@ def to_figure(charts: Sequence[Chart]) -> Any:
                 axes.fill_between(layer.x, layer.y, layer.top, color=layer.colour, alpha=layer.opacity, linewidth=0)
             else:
                 axes.plot(layer.x, layer.y, color=layer.colour, alpha=layer.opacity, **_STYLES[layer.kind])
+        if chart.legend:
+            lines = [axes.plot([], [], color=colour)[0] for _, colour in chart.legend]
+            names = [name.replace("$", r"\$") for name, _ in chart.legend]
+            axes.legend(lines, names, fontsize=7, frameon=False, handlelength=1)
         scales = ("log" if log else "linear" for log in (chart.log_x, chart.log_y))
         axes.set(xscale=next(scales), yscale=next(scales), xlim=chart.x_range, ylim=chart.y_range)
         axes.set_title(chart.title, **_PLAIN_TEXT)

@@ -33,6 +33,7 @@ class Section(NamedTuple):
     charts: Sequence[Chart] = ()
     folded: pd.DataFrame | None = None  # a table that opens on a click
     code: str = ""
+    tables: Sequence[pd.DataFrame] = ()
 
 
 def _table(frame: pd.DataFrame) -> str:
@@ -49,6 +50,7 @@ def overview(heading: str, warnings: Sequence[str], tables: Sequence[pd.DataFram
 
 def _section(section: Section) -> str:
     parts = [f"<h2>{escape(section.title)}</h2><p>{escape(section.text)}</p>"]
+    parts += map(_table, section.tables)
     if section.charts:
         parts.append(f'<div class="charts">{"".join(map(to_svg, section.charts))}</div>')
     if section.folded is not None:

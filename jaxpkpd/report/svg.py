@@ -78,4 +78,9 @@ def to_svg(chart: Chart) -> str:
         f'<text class="title" x="{middle}" y="16">{title}</text><text x="{middle}" y="{_HEIGHT - 8}">{x_label}</text>',
         f'<text transform="translate(12,{(_TOP + _BOTTOM) // 2}) rotate(-90)">{y_label}</text>',
     ]
-    return f'<svg class="chart" role="img" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>'
+    for i, (name, colour) in enumerate(chart.legend):  # under the chart, three in a line
+        x, y, text = 24 + 92 * (i % 3), _HEIGHT + 8 + 13 * (i // 3), name if len(name) <= 14 else name[:13] + "…"
+        parts.append(f'<path class="line" d="M{x},{y - 3.5}h10" stroke="{colour}"/>')
+        parts.append(f'<text x="{x + 13}" y="{y}" style="text-anchor:start">{html.escape(text)}</text>')
+    height = _HEIGHT + 13 * math.ceil(len(chart.legend) / 3)
+    return f'<svg class="chart" role="img" viewBox="0 0 {_WIDTH} {height}">{"".join(parts)}</svg>'

@@ -1,0 +1,1 @@
+"""Posteriors of all subjects at once: `sample`, and the machinery that other analyses sample with."""
