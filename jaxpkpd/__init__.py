@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from .data.read import read_data as read_data
     from .data.records import Dose as Dose
     from .data.study import study as study
+    from .doseresponse.fit import fit_dose_response as fit_dose_response
+    from .doseresponse.montecarlo import compare_estimators as compare_estimators
+    from .doseresponse.result import DoseResponse as DoseResponse
     from .errors import DataError as DataError
     from .errors import InputError as InputError
     from .errors import ModelError as ModelError
@@ -63,6 +66,9 @@ _HOMES = {
     "data.read": ("read_data",),
     "data.records": ("Dose",),
     "data.study": ("study",),
+    "doseresponse.fit": ("fit_dose_response",),
+    "doseresponse.montecarlo": ("compare_estimators",),
+    "doseresponse.result": ("DoseResponse",),
     "errors": ("DataError", "InputError", "ModelError"),
     "expressions": ("power",),
     "individual.fit": ("fit",),

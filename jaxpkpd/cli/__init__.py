@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import InputError
+from . import dose_response
 from .examples import copy_example, list_examples
 
 NOTHING_COMPUTED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -29,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--data", type=Path, metavar="FILE", help="use this table instead of the config's")
         command.add_argument("--out", type=Path, metavar="DIR", help=f"default: results/CONFIG-{name}")
         command.add_argument("--cores", type=int, metavar="N", help="default: all")
+    dose_response.add_command(commands)
     example = commands.add_parser("example", help="list the examples, or copy one here")
     example.add_argument("name", nargs="?")
     return parser
@@ -52,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if "jax" not in sys.modules:
             _tune_process()
+        if arguments.command == "dose-response":
+            return 0 if dose_response.run(arguments) else NOTHING_COMPUTED
         from .commands import run
 
         out = arguments.out or Path("results") / f"{arguments.config.stem}-{arguments.command}"
