@@ -7,7 +7,7 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,19 +20,26 @@ from ..errors import DataError, listed
 MISSING = ("", ".", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan")
 _SEPARATORS = (",", ";", "\t", "|", " ")
 _HEADER_WITHIN = 200  # lines
+_LEAST_VALUES = 3
 
 
 class Wanted(NamedTuple):
     """What the header should hold, in lower case."""
 
-    time: str
+    key: str  # the name of a column of numbers, which marks the header
     known: Collection[str]
     ids: Collection[str]  # columns whose cells are kept as typed
+    advice: str = 'if it has another name, give that as columns = { TIME = "..." }'
+    is_value: Callable[[str], bool] | None = None  # in place of `key`: the header has several names that are values
+
+    def is_id(self, name: str) -> bool:
+        return name.lower() in self.ids or bool(self.is_value and not self.is_value(name))
 
 
 class Cells(NamedTuple):
     frame: pd.DataFrame  # indexed by row number
     separator: str | None = None
+    comments: tuple[int, ...] = ()  # the rows under the header that start with #
 
 
 def read_cells(path: Path, wanted: Wanted, sheet: str | None) -> Cells:
@@ -64,18 +71,18 @@ def clean_name(name: Any) -> str:
 def _score(cells: Sequence[Any], below: Sequence[Any], wanted: Wanted) -> tuple[bool, int] | None:
     """How much a row looks like the header. A title or a comment may hold the word "time" too."""
     names = [clean_name(cell).lower() for cell in cells]
-    if wanted.time not in names:
+    if wanted.is_value:
+        return (True, 0) if sum(map(wanted.is_value, names)) >= _LEAST_VALUES else None
+    if wanted.key not in names:
         return None
-    column = names.index(wanted.time)
+    column = names.index(wanted.key)
     heads_times = column < len(below) and bool(re.match(r"\s*[-+]?[.,]?\d", str(below[column])))
     return heads_times, sum(name in wanted.known for name in names)
 
 
 def _no_header(place: object, wanted: Wanted, first: str) -> DataError:
-    return DataError(
-        f'{place}: no header row has a column named "{wanted.time.upper()}" (the table begins {first[:120]!r}); '
-        'if it has another name, give that as columns = { TIME = "..." }'
-    )
+    sought = wanted.key if wanted.is_value else f'a column named "{wanted.key.upper()}"'
+    return DataError(f"{place}: no header row has {sought} (the table begins {first[:120]!r}); {wanted.advice}")
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -88,7 +95,7 @@ def _read_text(path: Path, text: str, wanted: Wanted) -> Cells:
     filled = [(i, line) for i, line in enumerate(lines) if line.strip(' \t,;"')]
     best: tuple[Any, int, str, list[str]] | None = None
     for k, (i, line) in enumerate(filled):
-        if wanted.time.split()[0] not in line.lower():
+        if not wanted.is_value and wanted.key.split()[0] not in line.lower():
             continue
         below = next((other for _, other in filled[k + 1 :] if not re.match(r"\s*#|[Cc]\b", other)), "")
         for separator in _SEPARATORS:
@@ -103,9 +110,11 @@ def _read_text(path: Path, text: str, wanted: Wanted) -> Cells:
     # From the header's line end on: an empty first line keeps pandas from inferring anything from the first row.
     body = text[sum(len(line) + 1 for line in lines[: header + 1]) - 1 :] or "\n"
     comment = r'[ \t]*"?#(?!N/A)' + (rf'|"?[Cc]"?(?![^{separator}\n])' if names[0].upper() == "C" else "")
+    comments: tuple[int, ...] = ()
     if "#" in body or names[0].upper() == "C":
+        comments = tuple(row for row, line in enumerate(body.split("\n"), header + 1) if re.match(comment, line))
         body = re.sub(rf"(?m)^(?:{comment}).*$", "", body)
-    ids = [i for i, name in enumerate(names) if name.lower() in wanted.ids]
+    ids = [i for i, name in enumerate(names) if wanted.is_id(name)]
     content = body.encode()
 
     def parse(width: int, **options: Any) -> pd.DataFrame:
@@ -131,7 +140,7 @@ def _read_text(path: Path, text: str, wanted: Wanted) -> Cells:
     if frame is None or separators != (len(frame) - 1) * (len(names) - 1):
         frame = parse(_check_widths(path, body, separator, names, header + 1), low_memory=False)
     frame.index += header + 1
-    return Cells(frame.iloc[1:, : len(names)].set_axis(names, axis=1), separator)
+    return Cells(frame.iloc[1:, : len(names)].set_axis(names, axis=1), separator, comments)
 
 
 def _check_widths(path: Path, body: str, separator: str, names: list[str], first_row: int) -> int:
@@ -161,7 +170,7 @@ def _read_workbook(path: Path, content: bytes, wanted: Wanted, sheet: str | None
         raise DataError(f"{path}: this is not a readable .xlsx workbook ({error})") from None
     if sheet is not None and sheet not in sheets:
         raise DataError(f'{path}: it has no sheet "{sheet}", only {listed(sheets)}')
-    tables = {}
+    tables, comments = {}, ()
     for name, frame in sheets.items() if sheet is None else [(sheet, sheets[sheet])]:
         if frame.empty:
             continue
@@ -171,10 +180,11 @@ def _read_workbook(path: Path, content: bytes, wanted: Wanted, sheet: str | None
         if candidates := [score for score in scores if score[0]]:
             header = -max(candidates)[1]
             rows = frame.iloc[header + 1 :].set_axis([clean_name(cell) for cell in top[header]], axis=1)
-            tables[name] = rows[~rows.iloc[:, 0].astype(str).str.match(r"#(?!N/A)")]
+            is_comment = rows.iloc[:, 0].astype(str).str.match(r"#(?!N/A)")
+            tables[name], comments = rows[~is_comment], tuple(rows.index[is_comment] + 1)
     if not tables:
         raise _no_header(path, wanted, f"with the sheets {listed(sheets)}")
     if len(tables) > 1:
         raise DataError(f'{path}: the sheets {listed(tables)} all hold a table; choose one with sheet = "..."')
     (frame,) = tables.values()
-    return Cells(frame.set_axis(frame.index + 1).replace("", np.nan))
+    return Cells(frame.set_axis(frame.index + 1).replace("", np.nan), None, comments)

@@ -15,6 +15,27 @@ from .records import RESERVED
 from .table import Table
 
 
+def open_cells(source: Any, wanted: Wanted, sheet: str | None) -> tuple[Cells, str]:
+    """The cells of a file or a DataFrame, and what to call it in messages."""
+    if isinstance(source, str | os.PathLike):
+        return read_cells(Path(source), wanted, sheet), str(source)
+    try:
+        frame = pd.DataFrame(source)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"the data must be a path, a DataFrame or a dict of columns: {error}") from None
+    frame = frame.reset_index(drop=not all(name and name not in frame for name in frame.index.names))
+    return Cells(frame.rename(columns=clean_name)), "the DataFrame"
+
+
+def as_table(cells: Cells, origin: str, ignore: Sequence[str], decimal: str | None) -> Table:
+    dropped = {"", *(name.lower() for name in ignore)}
+    frame = cells.frame.loc[:, [name.lower() not in dropped for name in cells.frame.columns]]
+    if (twice := frame.columns.str.lower().duplicated()).any():
+        raise DataError(f'{origin}: two columns are named "{frame.columns[twice][0]}", in some letter case; rename one')
+    spellings = {name.lower(): name for name in frame.columns}
+    return Table(frame.rename(columns=str.lower), spellings, origin, cells.separator, decimal)
+
+
 def load_table(
     source: Any,
     columns: Mapping[str, str | Sequence[str]],
@@ -30,30 +51,14 @@ def load_table(
         if not own or not all(isinstance(name, str) and name.strip() for name in own) or (len(own) > 1 and key != "ID"):
             raise DataError(f"columns: {key} needs the name of one column; only ID can be made of several")
     lowered = {key: [clean_name(name).lower() for name in renamed.get(key, [key])] for key in RESERVED}
-    if isinstance(source, str | os.PathLike):
-        wanted = Wanted(lowered["TIME"][0], {name for own in lowered.values() for name in own}, lowered["ID"])
-        cells, origin = read_cells(Path(source), wanted, sheet), str(source)
-    else:
-        try:
-            frame = pd.DataFrame(source)
-        except (TypeError, ValueError) as error:
-            raise DataError(f"the data must be a path, a DataFrame or a dict of columns: {error}") from None
-        frame = frame.reset_index(drop=not all(name and name not in frame for name in frame.index.names))
-        cells, origin = Cells(frame.rename(columns=clean_name)), "the DataFrame"
-
-    dropped = {"", *(name.lower() for name in ignore)}
-    frame = cells.frame.loc[:, [name.lower() not in dropped for name in cells.frame.columns]]
-    if (twice := frame.columns.str.lower().duplicated()).any():
-        raise DataError(f'{origin}: two columns are named "{frame.columns[twice][0]}", in some letter case; rename one')
-    table = Table(
-        frame.rename(columns=str.lower), {n.lower(): n for n in frame.columns}, origin, cells.separator, decimal
-    )
-    table = _without_blanks_and_comments(table)
+    wanted = Wanted(lowered["TIME"][0], {name for own in lowered.values() for name in own}, lowered["ID"])
+    cells, origin = open_cells(source, wanted, sheet)
+    table = _without_blanks_and_comments(as_table(cells, origin, ignore, decimal))
     found = {key: [table.column(name) for name in lowered[key]] for key in renamed}
     frame, spellings = table.frame.copy(deep=False), dict(table.spellings)
     for key, parts in found.items():
         spellings[key.lower()] = "/".join(table.spellings[name] for name in lowered[key])
-        frame[key.lower()] = parts[0] if len(parts) == 1 else _joined(table, lowered[key])
+        frame[key.lower()] = parts[0] if len(parts) == 1 else joined(table, lowered[key])
     # A reserved name that was given another meaning loses its own.
     lost = [
         name for key in renamed for name in lowered[key] if name.upper() in RESERVED and name.upper() not in renamed
@@ -62,7 +67,7 @@ def load_table(
     return Table(frame[list(spellings)], spellings, origin, cells.separator, decimal)
 
 
-def _joined(table: Table, names: list[str]) -> pd.Series:
+def joined(table: Table, names: list[str]) -> pd.Series:
     parts = []
     for name in names:
         codes, labels = table.labels(name, missing=("",))

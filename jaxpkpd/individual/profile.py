@@ -1,8 +1,4 @@
-"""`profile`: likelihood intervals, for all subjects, parameters and both sides as one batch.
-
-Each limit is where the signed root r = √(2 × the rise of the objective) reaches its critical value, with everything
-else fitted again. r is nearly linear in the held value, so a safeguarded secant search needs few fits.
-"""
+"""`profile`: likelihood intervals, for all subjects, parameters and both sides as one batch."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,17 +13,16 @@ from ..batch.task import take
 from ..errors import InputError, suggest
 from ..objective.likelihood import Likelihood, Problem
 from ..objective.space import LINEAR
+from ..optimise.limits import AT_BOUND, BETTER, OPEN, UNSOLVED, LimitSearch
 from ..status import Status, failed
 from .optimum import changed
 from .problem import Study
 from .result import Fit, quantile
 
-_MOST_ROUNDS, _MOST_ROWS = 40, 2**16
-_FIRST_LEVEL = 0.5  # of the critical value: a point on the way keeps the search on its valley
+_MOST_ROWS = 2**16
 _FARTHEST_LOG, _FARTHEST_LINEAR = 9.0, 1e4  # a limit beyond a factor of 8,000, or so many first steps, is open
 _STIFFNESS = 30.0  # how much more firmly a constant is held than the data hold it
 
-FOUND, OPEN, AT_BOUND, UNSOLVED, BETTER = range(5)
 _WORDS = {
     OPEN: "open {}",
     AT_BOUND: "ends at its bound {}",
@@ -155,8 +150,8 @@ def _critical_roots(fit: Fit, subject: np.ndarray, entry: np.ndarray, sign: np.n
     return np.where(np.isnan(ratio), roots, np.maximum(exact, 0.2))
 
 
-class _Search:
-    """One limit for each (subject, entry, sign). `x` is the distance from the estimate, in the entry's coordinate."""
+class _Search(LimitSearch):
+    """One limit for each (subject, entry, sign)."""
 
     def __init__(
         self, fit: Fit, study: Study, subject: np.ndarray, entry: np.ndarray, sign: np.ndarray, level: float
@@ -236,53 +231,11 @@ class _Search:
             rise, x = rise - (weight * (reached - coordinate)) ** 2, self.sign[k] * (reached - self.origin[k])
         return x, rise, found.point.reshape(shape)
 
+    def record(self, k: np.ndarray, x: np.ndarray, rise: np.ndarray) -> None:
+        columns = {"subject": self.subject[k], "entry": self.entry[k], "value": self.value(k, x), "rise": rise}
+        self.traces.append(pd.DataFrame(columns))
+
     def run(self) -> tuple[np.ndarray, np.ndarray]:
         """The limits, and their outcomes."""
-        count, tolerance = len(self.subject), max(1e-5, 3 * np.sqrt(self.study.likelihoods[0].program.way.precision))
-        inner, outer = np.zeros(count), np.full(count, np.inf)  # distances known to be inside, and outside
-        last_x, last_root, limit = np.zeros(count), np.zeros(count), np.zeros(count)
-        outcome = np.where(self.is_fixed, FOUND, np.where(self.room == 0, AT_BOUND, -1))
-        x, short = np.minimum(self.first * self.critical * _FIRST_LEVEL, self.room), np.zeros(count)
-        for _ in range(_MOST_ROUNDS):
-            if not len(k := np.flatnonzero(outcome < 0)):
-                break
-            reached, rise, point = self.fit_at(k, x[k] + short[k], inner[k])
-            root, critical, solved = np.sqrt(np.maximum(rise, 0)), self.critical[k], np.isfinite(rise)
-            reached = np.where(solved, reached, x[k])
-            short[k] = np.clip(x[k] + short[k] - reached, 0, x[k])
-            self.traces.append(
-                pd.DataFrame(
-                    {
-                        "subject": self.subject[k],
-                        "entry": self.entry[k],
-                        "value": self.value(k, reached),
-                        "rise": np.where(solved, rise, np.nan),
-                    }
-                )
-            )
-
-            inside = solved & (root < critical)
-            onwards = inside & (reached > inner[k])
-            self.drift[k[onwards]] = ((point - self.point[k]) / (reached - inner[k])[:, None, None])[onwards]
-            self.point[k[onwards]], inner[k[onwards]] = point[onwards], reached[onwards]
-            outer[k] = np.where(inside, outer[k], np.minimum(reached, outer[k]))
-            secant = reached + (critical - root) * (reached - last_x[k]) / (root - last_root[k])
-            last_x[k], last_root[k] = np.where(solved, reached, last_x[k]), np.where(solved, root, last_root[k])
-            in_bracket = (secant > inner[k]) & (secant < outer[k])
-            fallback = np.where(np.isinf(outer[k]), np.inf, (inner[k] + outer[k]) / 2)
-            longest = np.minimum(3 * inner[k] + self.first[k], np.minimum(self.room[k], self.farthest[k]))
-
-            close, collapsed = abs(root - critical) < tolerance, outer[k] - inner[k] < 1e-4 * inner[k]
-            cases = {
-                BETTER: rise < -0.02,
-                FOUND: close | (collapsed & (root > critical) & solved),
-                AT_BOUND: inside & (x[k] >= self.room[k]),
-                OPEN: inside & (x[k] >= self.farthest[k]),
-                UNSOLVED: collapsed,
-            }
-            outcome[k] = np.select(list(cases.values()), list(cases), -1)
-            limit[k] = np.where(close & (abs(secant - reached) < 0.01 * reached), secant, reached)
-            x[k] = np.minimum(np.where(in_bracket, secant, fallback), longest)
-        outcome = np.where(outcome < 0, UNSOLVED, outcome)
-        limit = np.select([outcome == OPEN, outcome == AT_BOUND, outcome == FOUND], [np.inf, np.inf, limit], np.nan)
-        return self.value(np.arange(count), limit), outcome
+        distance, outcome = self.distances(max(1e-5, 3 * np.sqrt(self.study.likelihoods[0].program.way.precision)))
+        return self.value(np.arange(len(distance)), distance), outcome

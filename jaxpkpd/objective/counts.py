@@ -27,6 +27,16 @@ def _inverse_root(variance: Array) -> Array:
     return jnp.where(variance > 0, jax.lax.rsqrt(jnp.where(variance > 0, variance, 1.0)), 0.0)
 
 
+def binomial_term(hits: Array, total: Array, p: Array, q: Array) -> Term:
+    """The binomial term without its coefficient. q = 1 − p is given apart, since it keeps its digits where p is 1."""
+    (gain, ratio), (other_gain, other_ratio) = _count_term(hits, p), _count_term(total - hits, q)
+    return Term(-gain - other_gain, (other_ratio - ratio,), ((_inverse_root(p * q / total),),))
+
+
+def log_binomial_coefficient(hits: Any, total: Any, log_gamma: Callable[[Any], Any] = gammaln) -> Any:
+    return log_gamma(total + 1) - log_gamma(hits + 1) - log_gamma(total - hits + 1)
+
+
 class Poisson(Observation):
     """y is a count whose mean is the prediction."""
 
@@ -71,10 +81,8 @@ class Binomial(Poisson):
         ]
 
     def term(self, measured: Measured, law: Law) -> Term:
-        (p,), hits, total = law, measured.value, measured.extra
-        (gain, ratio), (other_gain, other_ratio) = _count_term(hits, p), _count_term(total - hits, 1 - p)
-        ways = gammaln(total + 1) - gammaln(hits + 1) - gammaln(total - hits + 1)
-        return Term(-gain - other_gain - ways, (other_ratio - ratio,), ((_inverse_root(p * (1 - p) / total),),))
+        term = binomial_term(measured.value, measured.extra, law[0], 1 - law[0])
+        return term._replace(loss=term.loss - log_binomial_coefficient(measured.value, measured.extra))
 
     def residual(self, measured: Measured, law: Law) -> Array:
         return (measured.value / measured.extra - law[0]) * _inverse_root(law[0] * (1 - law[0]) / measured.extra)

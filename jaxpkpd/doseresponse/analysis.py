@@ -1,0 +1,94 @@
+"""Running an estimator over all of an experiment's curves."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..batch.driver import Driver
+from ..batch.task import put, take
+from ..errors import DataError, InputError, listed
+from . import continuous, quantal
+from .assays import Assays
+from .curve import Curve
+from .findings import MESSAGES, Finding
+from .fitted import Fitted
+from .reading import Experiment
+from .settings import Settings
+from .solving import Fitter, Setup
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Analysis:
+    experiment: Experiment
+    settings: Settings  # with its defaults filled in
+    fitter: Fitter
+    fitted: Fitted
+
+    @property
+    def curve(self) -> Curve:
+        return self.fitter.objective.curve
+
+    @property
+    def assays(self) -> Assays:
+        return self.experiment.assays
+
+    @property
+    def is_quantal(self) -> bool:
+        return self.experiment.kind != "continuous"
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        labels = self.experiment.labels
+        return labels if labels.dtype == object else np.array(list(map(str, labels.tolist())), object)
+
+    def again(self, **changes: Any) -> "Analysis":
+        return analyse(self.experiment, self.settings.replace(**changes))
+
+    def take(self, curves: np.ndarray) -> "Analysis":
+        return dataclasses.replace(self, experiment=self.experiment.take(curves), fitted=take(self.fitted, curves))
+
+    def batches(self) -> Iterator[tuple[slice, Assays, Setup]]:
+        for span, part in self.assays.batches():
+            yield span, part, jax.tree.map(operator.itemgetter(span), self.fitted.setup)
+
+    def as_dose(self, x: Any) -> Any:
+        return np.exp(x) if self.curve.log_dose else x
+
+
+def _blank(like: Fitted, count: int) -> Fitted:
+    return jax.tree.map(lambda it: np.full((count, *it.shape[1:]), np.nan if it.dtype == float else 0, it.dtype), like)
+
+
+def analyse(experiment: Experiment, settings: Settings) -> Analysis:
+    assays, driver = experiment.assays, Driver(settings.cores, settings.progress)
+    if settings.shared and len(assays) == 1:
+        raise InputError(f"there is only one curve to share {listed(settings.shared)} between; give a group")
+    if experiment.kind == "continuous":
+        settings = settings.for_continuous()
+        fitter, unusable = continuous.fitter_for(settings, driver.quiet()), continuous.unusable
+        estimate: Any = continuous.estimate
+    else:
+        settings = settings.for_quantal()
+        fitter, unusable = quantal.fitter_for(assays, settings, driver.quiet()), quantal.unusable
+        estimate = functools.partial(quantal.estimate, has_totals=experiment.kind == "counts")
+
+    fitted, reasons = None, np.zeros(len(assays), np.int8)
+    with driver.bar(len(assays), " curves") as bar, np.errstate(all="ignore"):
+        for span, part in [(slice(0, len(assays)), assays)] if fitter.shared else assays.batches():
+            reasons[span] = unusable(part, fitter, settings)
+            if len(usable := np.flatnonzero(reasons[span] == Finding.OK)):
+                found = estimate(part.take(usable), fitter, settings)
+                fitted = fitted or _blank(found, len(assays))
+                put(fitted, span if len(usable) == len(part) else span.start + usable, found)  # type: ignore[arg-type]
+            bar.update(len(part))
+    if fitted is None:
+        why, doses = MESSAGES[Finding(reasons[0])].removeprefix("failed: "), int(assays.doses.max())
+        raise DataError(
+            f"{experiment.source}: no curve can be fitted (the most doses above 0 in one is {doses}): {why}"
+        )
+    return Analysis(experiment, settings, fitter, fitted._replace(finding=np.where(reasons, reasons, fitted.finding)))

@@ -1,0 +1,149 @@
+"""Quantal assays: P(response) = natural_response + (plateau − natural_response) × F(offset + slope × x)."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from ..batch.driver import Driver
+from ..status import Status, failed
+from .assays import Assays
+from .curve import Curve
+from .findings import Finding, first_found
+from .fitted import Fitted, at_rows, by_distinct, interior, is_significant, pooled, spare_of
+from .objective import Objective
+from .plateaus import Plateau, corrected, direction, explained, needs_plateaus, plateaus_of, with_plateaus
+from .regression import for_lines, is_partial, regress, start_of
+from .settings import REGRESSIONS, Settings
+from .solving import Fitter, Setup, Solution, Spread
+
+HETEROGENEITY_LEVEL = 0.15  # Finney's: a test this weak needs a generous level
+COORDINATES = {"ED50": "location", "slope": "slope", "natural_response": "bottom", "plateau": "top"}
+_LOSSES = {"ml": "binomial", "firth": "firth", "pearson": "pearson", "berkson": "line", "unweighted": "line"}
+_SATURATED = 1e-7  # a fitted share this near 0 or 1 says nothing of the slope
+_LIKE_A_GROUP = 20.0  # the size that proportions without totals are taken to have, for their start alone
+
+
+class _Optimum(NamedTuple):
+    setup: Setup
+    found: Solution
+    spread: Spread
+    separated: np.ndarray
+    bracket: np.ndarray
+    scatter: tuple[np.ndarray, np.ndarray] | None = None  # an estimator's own dispersion, and its degrees of freedom
+
+
+def fitter_for(assays: Assays, settings: Settings, driver: Driver) -> Fitter:
+    """The offset is estimated, which keeps the likelihood concave, unless the ED50 has to be a coordinate."""
+    first = "location" if settings.constrains("ED50") else "offset"
+    coordinates = (first, "slope", *["bottom", "top"] * needs_plateaus(assays, settings))
+    objective = Objective(Curve(settings.link or "", coordinates, settings.log_dose), _LOSSES[settings.estimator or ""])
+    return Fitter(objective, driver, tuple(COORDINATES[name] for name in settings.shared))
+
+
+def unusable(assays: Assays, fitter: Fitter, settings: Settings) -> np.ndarray:
+    """Why a curve cannot be fitted at all."""
+    needed = max(1, sum(name not in settings.fixed and name not in settings.shared for name in ("ED50", "slope")))
+    cases = {Finding.TOO_FEW_DOSES: assays.doses < needed}
+    if settings.estimator in REGRESSIONS:
+        plateaus = plateaus_of(assays, fitter.objective.curve, settings, direction(assays, settings))
+        partial = is_partial(assays, corrected(assays, plateaus))
+        width = assays.max(assays.x, partial) - assays.min(assays.x, partial)
+        cases[Finding.TOO_FEW_PARTIAL] = width <= 0 if needed == 2 else width < 0
+    return first_found(cases)
+
+
+def _separation(
+    assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, shares: np.ndarray, margin: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whether the shares jump from one end to the other with at most one dose between; and the doses around it."""
+    none, full = shares <= margin, shares >= 1 - margin
+    separated, bracket = np.zeros(len(assays), bool), np.full((len(assays), 2), np.nan)
+    candidates = np.isinf(settings.range_of("slope"))[(sign > 0).astype(int)]
+    if len(assays.x) == assays.doses.sum():  # without replicates, two partial rows are two doses
+        candidates &= assays.sum(none | full) >= assays.count - 1
+    if len(curves := np.flatnonzero(candidates)):
+        part, rows = assays.take(curves), assays.rows_of(curves)
+        rises = part.spread(sign[curves] > 0)
+        ends = np.where(rises, none[rows], full[rows]), np.where(rises, full[rows], none[rows])
+        separated[curves], bracket[curves] = part.step_between(*ends), part.bracket(*ends)
+    return separated & (separated.all() or "slope" not in fitter.shared), bracket
+
+
+def _by_regression(assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, plateaus: list[Plateau]) -> _Optimum:
+    line = for_lines(fitter)
+    data, setup, found = regress(assays, line, settings, sign, plateaus)
+    covariance, undetermined, loadings = line.spread(data, setup, found, interior(setup, found.point), "expected")
+    held = [(0, 0), (0, len(plateaus)), (0, len(plateaus))]
+    loadings = None if loadings is None else np.pad(loadings, held)
+    spread, scatter = Spread(np.pad(covariance, held), np.pad(undetermined, held[:2]), loadings), None
+    if settings.estimator == "unweighted":  # as an ordinary regression judges itself
+        spare = spare_of(line, setup, data.observations)
+        scatter = 2 * pooled(line, found.value) / spare, spare
+    never = np.zeros(len(assays), bool), np.full((len(assays), 2), np.nan)
+    return _Optimum(with_plateaus(setup, plateaus), found, spread, *never, scatter)
+
+
+def _by_iteration(
+    assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, plateaus: list[Plateau], has_totals: bool
+) -> _Optimum:
+    curve, size = fitter.objective.curve, assays.totals if has_totals else _LIKE_A_GROUP
+    setup = with_plateaus(start_of(assays, fitter, settings, sign, corrected(assays, plateaus), size), plateaus)
+    data = explained(assays, curve, setup)
+    found = fitter.solve(data, setup)
+    if plateaus:  # the information grows without end near 0 and 1, so the steps fall just short of them
+        rates = found.point[:, 2:]
+        rates[:] = np.where(abs(rates - rates.round()) < 1e-8, rates.round(), rates)
+    setup, penalised = setup._replace(start=np.clip(found.point, setup.lower, setup.upper)), settings.estimator == "firth"
+    if penalised or curve.coordinates == ("offset", "slope"):
+        separated, bracket = _separation(assays, fitter, settings, sign, corrected(assays, plateaus), 0.0)
+    else:  # the data alone do not show it
+        shares = curve.shares(*at_rows(assays, curve, setup))[0]
+        separated, bracket = _separation(assays, fitter, settings, sign, shares, _SATURATED)
+    moving = interior(setup, setup.start)
+    moving[separated & (not penalised), :2] = False
+    return _Optimum(setup, found, fitter.spread(data, setup, found, moving, settings.information), separated, bracket)
+
+
+def _pearson(counted: Assays, curve: Curve, setup: Setup) -> np.ndarray:
+    p, q = curve.response(*at_rows(counted, curve, setup))
+    excess = counted.y * q - (counted.totals - counted.y) * p
+    return counted.sum(np.where(excess != 0, excess**2 / (counted.totals * p * q), 0.0))
+
+
+def _trend(assays: Assays, fitter: Fitter) -> np.ndarray:
+    """Cochran and Armitage's χ² over the doses above 0, which is the score test of a slope of 0."""
+    _, rate, squares, products = assays.moments(assays.proportion, assays.totals * assays.treated)
+    variance = rate * (1 - rate) * squares
+    if "slope" in fitter.shared:
+        return np.where(rate * (1 - rate) > 0, pooled(fitter, products) ** 2 / pooled(fitter, variance), 0.0)
+    return np.where(variance > 0, products**2 / variance, 0.0)
+
+
+def estimate(assays: Assays, fitter: Fitter, settings: Settings, has_totals: bool) -> Fitted:
+    curve, sign = fitter.objective.curve, direction(assays, settings)
+    given = assays, fitter, settings, sign, (plateaus := plateaus_of(assays, curve, settings, sign))
+    optimum = _by_regression(*given) if settings.estimator in REGRESSIONS else _by_iteration(*given, has_totals)
+    setup, found, spread, separated, bracket, scatter = optimum
+
+    counted = explained(assays, curve, setup)
+    groups = counted.sum(counted.totals > 0) - sum(it.from_controls for it in plateaus)
+    misfit, spare = _pearson(counted, curve, setup), spare_of(fitter, setup, groups)
+    mean_square, estimated = pooled(fitter, misfit) / spare, np.full(len(assays), not has_totals or bool(scatter))
+    if has_totals and settings.heterogeneity and not scatter:
+        limit = by_distinct(lambda df: special.chdtri(df, HETEROGENEITY_LEVEL), spare)
+        estimated = (mean_square * spare > limit) & (spare > 0)
+    factor, df = scatter or (mean_square, spare)
+    dispersion, df = (np.where(estimated, np.where(df > 0, it, np.nan), known) for it, known in ((factor, 1), (df, np.inf)))
+
+    scale, lower = (1.0, np.full(len(assays), np.inf)) if has_totals else (mean_square, np.where(spare > 0, spare, np.nan))
+    trend = np.column_stack([_trend(assays, fitter) / scale, np.ones(len(assays)), lower])
+    highest, lowest = assays.max(assays.proportion), assays.min(assays.proportion)
+    cases = {
+        Finding.IMPOSSIBLE: failed(found.status),
+        Finding.FLAT: (highest == lowest) & ((assays.doses > 1) | (highest == 0) | (highest == 1)),
+        Finding.PENALISED if settings.estimator == "firth" else Finding.SEPARATED: separated,
+    }
+    flat = ~is_significant(trend, settings.flat) & ~np.isnan(lower) & ("slope" not in settings.fixed)
+    finding = first_found(cases, first_found({Finding.FLAT: flat, Finding.NOT_CONVERGED: found.status != Status.OK}))
+    return Fitted(setup, spread.times(dispersion), finding, bracket, found.value, misfit, spare, dispersion, df, trend)
