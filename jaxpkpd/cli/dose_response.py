@@ -117,7 +117,7 @@ def _comparisons(fit: Any, arguments: argparse.Namespace) -> tuple[dict[str, Any
     from ..doseresponse.comparing import can_compare
     from ..doseresponse.montecarlo import compare_estimators
 
-    files, parts, printed, few = {}, [], [], len(fit.ids) <= _MOST_COMPARED
+    files, parts, printed, few = dict[str, Any](), list[Any](), list[str](), len(fit.ids) <= _MOST_COMPARED
     if few and fit.analysis.is_quantal:
         links = fit.compare_links(tuple(dict.fromkeys(("logit", "probit", fit.analysis.settings.link))))
         files |= {"intervals.csv": fit.intervals(), "links.csv": links}

@@ -7,7 +7,7 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,17 +51,24 @@ def read_cells(path: Path, wanted: Wanted, sheet: str | None) -> Cells:
         return _read_workbook(path, content, wanted, sheet)
     if path.suffix.lower() == ".xls" and content.startswith(b"\xd0\xcf"):
         raise DataError(f"{path}: this is the old Excel format; save it as .xlsx or .csv")
-    readings = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
-    # Its own ranking can put Windows-1252 above valid UTF-8, which garbles a lone symbol such as a minus sign.
-    decoded = max(readings, key=lambda reading: "utf_8" in reading.could_be_from_charset, default=None)
-    if decoded is None:
-        raise DataError(f"{path}: this is not text in UTF-8, UTF-16 or Windows-1252; save it as CSV in UTF-8")
+    content = _as_utf8(path, content)  # a large file is held once
     try:
-        return _read_text(
-            path, io.IncrementalNewlineDecoder(None, translate=True).decode(str(decoded), final=True), wanted
-        )
+        return _read_text(path, content, wanted)
     except (csv.Error, pd.errors.ParserError) as error:
         raise DataError(f"{path}: its quotes or line ends are malformed ({str(error).strip()})") from None
+
+
+def _as_utf8(path: Path, content: bytes) -> bytes:
+    """With plain line ends."""
+    if not content.isascii() or b"\0" in content:  # which is UTF-8 already, and takes no time to see
+        readings = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+        # Its own ranking can put Windows-1252 above valid UTF-8, which garbles a lone symbol such as a minus sign.
+        decoded = max(readings, key=lambda reading: "utf_8" in reading.could_be_from_charset, default=None)
+        if decoded is None:
+            raise DataError(f"{path}: this is not text in UTF-8, UTF-16 or Windows-1252; save it as CSV in UTF-8")
+        content = str(decoded).encode()
+        del readings, decoded
+    return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def clean_name(name: Any) -> str:
@@ -90,8 +97,8 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([spaced], delimiter=separator, skipinitialspace=True), [])
 
 
-def _read_text(path: Path, text: str, wanted: Wanted) -> Cells:
-    lines = [line.rstrip("\n") for line in itertools.islice(io.StringIO(text[:1_000_000]), _HEADER_WITHIN)]
+def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str, list[str]]:
+    """Its line, its separator and its names."""
     filled = [(i, line) for i, line in enumerate(lines) if line.strip(' \t,;"')]
     best: tuple[Any, int, str, list[str]] | None = None
     for k, (i, line) in enumerate(filled):
@@ -105,48 +112,73 @@ def _read_text(path: Path, text: str, wanted: Wanted) -> Cells:
                 best = (*score, line[0] != "#"), i, separator, [clean_name(cell) for cell in cells]
     if best is None:
         raise _no_header(path, wanted, filled[0][1]) if filled else DataError(f"{path}: the file is empty")
-    _, header, separator, names = best
+    return best[1:]
 
+
+def _count_separators(body: io.BytesIO, separator: str) -> int:
+    """Those outside quotes."""
+    count, quoted = 0, np.False_
+    while chunk := body.read(2**20):
+        codes = np.frombuffer(chunk, np.uint8)
+        found = codes == ord(separator)
+        if quoted or b'"' in chunk:
+            inside = np.logical_xor.accumulate(codes == ord('"')) ^ quoted
+            found, quoted = found & ~inside, inside[-1]
+        count += int(np.count_nonzero(found))
+    return count
+
+
+def _read_text(path: Path, content: bytes, wanted: Wanted) -> Cells:
+    top = list(itertools.islice(io.BytesIO(content[:1_000_000]), _HEADER_WITHIN))
+    header, separator, names = _find_header(path, [line.decode(errors="ignore").rstrip("\n") for line in top], wanted)
     # From the header's line end on: an empty first line keeps pandas from inferring anything from the first row.
-    body = text[sum(len(line) + 1 for line in lines[: header + 1]) - 1 :] or "\n"
-    comment = r'[ \t]*"?#(?!N/A)' + (rf'|"?[Cc]"?(?![^{separator}\n])' if names[0].upper() == "C" else "")
-    comments: tuple[int, ...] = ()
-    if "#" in body or names[0].upper() == "C":
-        comments = tuple(row for row, line in enumerate(body.split("\n"), header + 1) if re.match(comment, line))
-        body = re.sub(rf"(?m)^(?:{comment}).*$", "", body)
+    start = sum(map(len, top[: header + 1])) - 1
+    content += b"\n" * (content[start : start + 1] != b"\n")
+    start += content[start : start + 1] != b"\n"
+    comments: list[int] = []
+    if content.find(b"#", start) >= 0 or names[0].upper() == "C":
+        marks = r'[ \t]*"?#(?!N/A)' + (rf'|"?[Cc]"?(?![^{separator}\n])' if names[0].upper() == "C" else "")
+        comment, row, last = re.compile(rf"\n(?:{marks}).*".encode()), header + 1, start
+        for found in comment.finditer(content, start):
+            comments.append(row := row + content.count(b"\n", last, last := found.start() + 1))
+        if comments:
+            content, start = comment.sub(b"\n", memoryview(content)[start:]), 0
     ids = [i for i, name in enumerate(names) if wanted.is_id(name)]
-    content = body.encode()
+
+    def body() -> io.BytesIO:
+        (stream := io.BytesIO(content)).seek(start)
+        return stream
 
     def parse(width: int, **options: Any) -> pd.DataFrame:
         with warnings.catch_warnings(action="error", category=pd.errors.DtypeWarning):
             return pd.read_csv(
-                io.BytesIO(content),
+                body(),
                 sep=r"\s+" if separator == " " else separator,
                 names=range(width),
                 dtype=dict.fromkeys(ids, "category"),
                 na_values={i: [""] if i in ids else MISSING for i in range(width)},
                 keep_default_na=False,
                 skip_blank_lines=False,
-                skipinitialspace=separator != "\t" and b" " in content,
+                skipinitialspace=separator != "\t" and content.find(b" ", start) >= 0,
                 **options,
             )
 
     # pandas refuses a row that is too long. If none is, the count of separators shows whether one is too short.
     frame = None
-    if separator != " " and b'"' not in content:
+    if separator != " ":
         with contextlib.suppress(pd.errors.ParserError, pd.errors.DtypeWarning):
             frame = parse(len(names))
-    separators = np.count_nonzero(np.frombuffer(content, np.uint8) == ord(separator))
-    if frame is None or separators != (len(frame) - 1) * (len(names) - 1):
-        frame = parse(_check_widths(path, body, separator, names, header + 1), low_memory=False)
+    if frame is None or _count_separators(body(), separator) != (len(frame) - 1) * (len(names) - 1):
+        width = _check_widths(path, io.TextIOWrapper(body(), "utf-8", newline="\n"), separator, names, header + 1)
+        frame = parse(width, low_memory=False) if frame is None else frame
     frame.index += header + 1
-    return Cells(frame.iloc[1:, : len(names)].set_axis(names, axis=1), separator, comments)
+    return Cells(frame.iloc[1:, : len(names)].set_axis(names, axis=1), separator, tuple(comments))
 
 
-def _check_widths(path: Path, body: str, separator: str, names: list[str], first_row: int) -> int:
+def _check_widths(path: Path, body: Iterable[str], separator: str, names: list[str], first_row: int) -> int:
     """The widest row's number of cells. A row with too few or too many would put values in the wrong columns."""
     named = max(i for i, name in enumerate(names) if name) + 1
-    lines = (line.replace("\t", " ").strip() for line in io.StringIO(body)) if separator == " " else io.StringIO(body)
+    lines = (line.replace("\t", " ").strip() for line in body) if separator == " " else body
     widest = len(names)
     for row, cells in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), first_row):
         widest = max(widest, len(cells))

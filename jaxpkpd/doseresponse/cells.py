@@ -41,7 +41,7 @@ def read_doses(table: Table, name: str, notes: list[str]) -> tuple[np.ndarray, n
     named = np.array([*(bool(_CONTROL.fullmatch(label)) for label in labels), False])
     parts = [_QUANTITY.fullmatch(label) for label in labels]
     texts = ["0" if control else part[1] if part else label for label, part, control in zip(labels, parts, named)]
-    doses, units = _rewritten(table, name, codes, texts), [part[2] if part else None for part in parts]
+    doses, units = _rewritten(table, name, codes, texts), [(part and part[2]) or "" for part in parts]
     used = [units[code] for code in np.unique(codes[doses > 0])]
     if len(set(used)) > 1:
         if not set(used) <= set(_MOLAR):
@@ -50,7 +50,7 @@ def read_doses(table: Table, name: str, notes: list[str]) -> tuple[np.ndarray, n
         chosen = max(sorted(set(used)), key=used.count)
         doses = (
             doses
-            * np.array([*(10.0 ** (_MOLAR.get(unit or "M", 0) - _MOLAR[chosen or ""]) for unit in units), 1])[codes]
+            * np.array([*(10.0 ** (_MOLAR.get(unit, 0) - _MOLAR[chosen]) for unit in units), 1])[codes]
         )
         notes.append(f"The doses have several units, and were all converted to {chosen}.")
     return doses, named[codes]

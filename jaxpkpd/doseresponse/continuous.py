@@ -131,7 +131,9 @@ def estimate(assays: Assays, fitter: Fitter, settings: Settings) -> Fitted:
     optimum, means = _least_squares(search, plain), search.means
     spare = spare_of(plain, optimum.setup, assays.count)
     own, df = np.maximum(count_parameters(plain, optimum.setup) - 1, 1), np.where(spare > 0, spare, np.nan)
-    setup, found, squares, gain, variance = _robust(assays, fitter, search, optimum.setup) if settings.robust else optimum
+    setup, found, squares, gain, variance = (
+        _robust(assays, fitter, search, optimum.setup) if settings.robust else optimum
+    )
     mean_square, by_row = pooled(fitter, squares) / df, settings.robust or settings.information == "sandwich"
     trend = np.column_stack([np.where(assays.variation > 0, gain / own / mean_square, 0.0), own, df])
     dispersion = pooled(fitter, assays.count) / df if by_row else mean_square / variance

@@ -1,5 +1,6 @@
 """Functions of a fitted curve, with their errors by the delta method and by Fieller's theorem."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ def mean_response(curve: Curve, shape: Shape, sign: np.ndarray, assays: Assays) 
         return shape.bottom + (shape.top - shape.bottom) * (last - first) / (shape.slope * (high - low))
     edges = np.clip(shape.location + _EDGES[:, None] / abs(shape.slope) - shape.offset / shape.slope, low, high)
     area, stacked = np.zeros(len(low)), jax.tree.map(lambda it: it[None], shape)
-    for start, end in zip(edges, edges[1:]):
+    for start, end in itertools.pairwise(edges):
         x = start + (end - start) * (_NODES[:, None] + 1) / 2
         area += _WEIGHTS @ curve.response(stacked, sign, x)[0] * (end - start) / 2
     return area / (high - low)

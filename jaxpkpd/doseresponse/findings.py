@@ -59,7 +59,7 @@ MESSAGES = {
     Finding.NOT_REACHED: "the curve does not reach this response",
     Finding.NO_PLATEAU: "extrapolated: the doses end before the curve is halfway to this plateau",
     Finding.REVERSED: "the curve runs against the sign of hill; top is below bottom",
-    Finding.NOT_PARALLEL: "not parallel: the curves differ in shape (p < 0.05), so no one potency holds for all effects",
+    Finding.NOT_PARALLEL: "not parallel: the curves differ in shape (p < 0.05), so the potency depends on the effect",
     Finding.NO_ERROR: "no standard error: there are no more observations than parameters",
     Finding.TOO_FEW_DOSES: "failed: fewer doses than parameters; fix or share some",
     Finding.TOO_FEW_PARTIAL: 'failed: this estimator needs two doses with a partial response; use "ml" or "firth"',

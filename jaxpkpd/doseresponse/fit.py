@@ -68,7 +68,7 @@ def fit_dose_response(
         heterogeneity: Quantal: False keeps the binomial errors even where Pearson's test has p < 0.15.
         model: Continuous: `"log-logistic"` (the default), `"log-normal"`, `"weibull"`, `"weibull-2"` or
             `"brain-cousens"`.
-        parameters: Continuous: 3 fixes `bottom` at 0, and 5 adds `asymmetry`. Brain-Cousens has 5, or 4 without `bottom`.
+        parameters: Continuous: 3 fixes `bottom` at 0, and 5 adds `asymmetry`. Brain-Cousens has 5 or 4.
         robust: Continuous: errors follow Student's t, so that an outlier hardly pulls.
         absolute: Continuous: the response that defines the absolute ED50. By default half of a falling curve's top.
         fixed, bounds, shared: Such as `{"top": 100}`, `{"hill": (-5, None)}` and `["hill"]`.
@@ -77,7 +77,7 @@ def fit_dose_response(
             default if continuous), `"symmetric"` (on the scale of the dose) or `"profile"`.
         information: Errors come from the `"expected"` or the `"observed"` information, or a `"sandwich"`.
         level: Of the intervals.
-        flat: A curve that does not differ from a flat one at this significance level gets no ED50. 1 never withholds it.
+        flat: A curve gets no ED50 unless it differs from a flat one at this significance level; 1 lifts that.
 
     Raises:
         InputError: With the option, or the row and column, and the cause.
@@ -86,7 +86,8 @@ def fit_dose_response(
     >>> fit_dose_response(assay, "dose", "dead", "n")["LD50"].round(4)
     array([3.1623])
     """
-    given = dict(locals()) | {"fixed": fixed or {}, "bounds": bounds or {}, "robust": robust or None}
+    given: dict[str, Any] = dict(locals())
+    given |= {"fixed": fixed or {}, "bounds": bounds or {}, "robust": robust or None}
     columns = Columns(*(given.pop(name) for name in Columns._fields))
     settings = Settings(**{name: value for name, value in given.items() if name != "data"})
     with np.errstate(all="ignore"):

@@ -101,7 +101,7 @@ class Objective:
         if self.loss == "robust":
             with jax.ensure_compile_time_eval():
                 model = StudentT(df=ROBUST_DF, additive=1.0)
-                constants = model.law(np.float64(0))[2:]
+                constants = model.law(jnp.zeros(()))[2:]
             return model.term(Measured(y), (*law, *constants))
         if self.loss in ("squares", "line"):
             term, weight = Normal(additive=1.0).term(Measured(y), (law[0], 1.0)), 1.0 if total is None else total
@@ -119,7 +119,7 @@ class Objective:
     def sums(self, point: Sequence[Array], problem: Problem) -> Sums:
         """With J the derivatives of a dose's law by the coordinates, the Fisher matrix is Σ Jᵀ I J."""
         anchor = problem.anchor
-        structure = jax.tree.structure(jax.eval_shape(self.curve.shape, point, anchor))
+        structure: Any = jax.tree.structure(jax.eval_shape(self.curve.shape, point, anchor))
         numbers, by_point = partials(lambda u: jax.tree.leaves(self.curve.shape(u, anchor)), point)
         numbers = computed_once(numbers)
 
@@ -134,7 +134,7 @@ class Objective:
             def chain(weights: Sequence[Any]) -> Tangent:
                 return combine([(jnp.where(present, w, 0.0), row) for w, row in zip(weights, rows) if w is not None])
 
-            score, fisher = chain(term.slopes), {}
+            score, fisher = chain(term.slopes), dict[Any, Any]()
             for vector in [score] if self.empirical else map(chain, term.factors):
                 for i, j in itertools.combinations_with_replacement(sorted(vector), 2):
                     fisher[i, j] = fisher[i, j] + vector[i] * vector[j] if (i, j) in fisher else vector[i] * vector[j]
@@ -148,7 +148,7 @@ class Objective:
     def _with_firths_penalty(self, point: list[Array], problem: Problem) -> Sums:
         """The penalty is over the offset and the slope."""
         i, j = self.curve.index("offset"), self.curve.index("slope")
-        structure = []
+        structure: list[Any] = []
 
         def with_penalty(point: list[Array]) -> list[Array]:
             sums = self.sums(point, problem)
@@ -166,7 +166,9 @@ class Objective:
         size, count = len(point), problem.points.observations
         value, slopes, pairs = (self._with_firths_penalty if self.loss == "firth" else self.sums)(list(point), problem)
         gradient = jnp.stack([slopes[i] for i in range(size)])
-        fisher = jnp.stack([jnp.stack([pairs.get((min(i, j), max(i, j)), 0.0) for j in range(size)]) for i in range(size)])
+        fisher = jnp.stack(
+            [jnp.stack([pairs.get((min(i, j), max(i, j)), 0.0) for j in range(size)]) for i in range(size)]
+        )
         noise = 50 * _ROUNDING * (abs(value) + count)
         if self.loss == "squares":
             variance = jnp.where(problem.sd > 0, 0.0, 2 * value / count) + problem.sd**2

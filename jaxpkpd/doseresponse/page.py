@@ -39,7 +39,7 @@ def _section(item: Any) -> Section:
 
 def page_of(fit: DoseResponse, rows: Rows, more: Sequence[Any]) -> str:
     count, shown = len(fit.ids), chosen_curves(rows, None)
-    text = f"The band is the {rows.settings.level:.0%} confidence band of the curve; the orange bar is the ED50's interval."
+    text = f"The band is the {rows.settings.level:.0%} confidence band; the orange bar is the ED50's interval."
     sections = []
     if count > MOST_PANELS:
         text += (

@@ -36,7 +36,10 @@ def needs_plateaus(assays: Assays, settings: Settings) -> bool:
     if assays.treated.all():
         return False
     rises, seen = assays.spread(direction(assays, settings)) > 0, assays.proportion
-    natural, plateau = rises & (seen > 0) & (settings.natural_response is None), ~rises & (seen < 1) & (settings.plateau is None)
+    natural, plateau = (
+        rises & (seen > 0) & (settings.natural_response is None),
+        ~rises & (seen < 1) & (settings.plateau is None),
+    )
     return bool(np.any((natural | plateau) & ~assays.treated))
 
 
@@ -48,7 +51,7 @@ def _plateau(assays: Assays, settings: Settings, name: str, seen: np.ndarray) ->
     asked, shown = getattr(settings, name), abs(rate - usual) > 0
     free = np.full(len(assays), True) if asked or settings.constrains(name) else shown & (asked is None)
     if settings.estimator not in ("ml", "pearson") and name not in settings.fixed:
-        return Plateau(*[np.where(free, rate, usual)] * 3, free)
+        return Plateau(held := np.where(free, rate, usual), held, held, free)
     guess = (usual + (assays.max if usual else assays.min)(assays.proportion)) / 2
     start = np.clip(np.where(shown, rate, np.nanmedian(guess) if is_shared else guess), 1e-3, 1 - 1e-3)
     lower, upper = (np.where(free, np.clip(it, 0, 1), usual) for it in settings.range_of(name))

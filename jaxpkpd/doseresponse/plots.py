@@ -22,7 +22,7 @@ def _evenly(items: np.ndarray, most: int) -> np.ndarray:
 
 
 def chosen_curves(rows: Rows, ids: str | Sequence[str] | None) -> np.ndarray:
-    """Those named. Otherwise all; or from a screen, some from the most potent to the least, then two of each finding."""
+    """Those named, or all; from a screen, some from the most potent to the least, then two of each finding."""
     known = rows.analysis.ids
     if ids is not None:
         names = [str(name) for name in ([ids] if isinstance(ids, str | int) else ids)]

@@ -70,7 +70,9 @@ def _separation(
     return separated & (separated.all() or "slope" not in fitter.shared), bracket
 
 
-def _by_regression(assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, plateaus: list[Plateau]) -> _Optimum:
+def _by_regression(
+    assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, plateaus: list[Plateau]
+) -> _Optimum:
     line = for_lines(fitter)
     data, setup, found = regress(assays, line, settings, sign, plateaus)
     covariance, undetermined, loadings = line.spread(data, setup, found, interior(setup, found.point), "expected")
@@ -94,7 +96,10 @@ def _by_iteration(
     if plateaus:  # the information grows without end near 0 and 1, so the steps fall just short of them
         rates = found.point[:, 2:]
         rates[:] = np.where(abs(rates - rates.round()) < 1e-8, rates.round(), rates)
-    setup, penalised = setup._replace(start=np.clip(found.point, setup.lower, setup.upper)), settings.estimator == "firth"
+    setup, penalised = (
+        setup._replace(start=np.clip(found.point, setup.lower, setup.upper)),
+        settings.estimator == "firth",
+    )
     if penalised or curve.coordinates == ("offset", "slope"):
         separated, bracket = _separation(assays, fitter, settings, sign, corrected(assays, plateaus), 0.0)
     else:  # the data alone do not show it
@@ -134,9 +139,13 @@ def estimate(assays: Assays, fitter: Fitter, settings: Settings, has_totals: boo
         limit = by_distinct(lambda df: special.chdtri(df, HETEROGENEITY_LEVEL), spare)
         estimated = (mean_square * spare > limit) & (spare > 0)
     factor, df = scatter or (mean_square, spare)
-    dispersion, df = (np.where(estimated, np.where(df > 0, it, np.nan), known) for it, known in ((factor, 1), (df, np.inf)))
+    dispersion, df = (
+        np.where(estimated, np.where(df > 0, it, np.nan), known) for it, known in ((factor, 1), (df, np.inf))
+    )
 
-    scale, lower = (1.0, np.full(len(assays), np.inf)) if has_totals else (mean_square, np.where(spare > 0, spare, np.nan))
+    scale, lower = (
+        (1.0, np.full(len(assays), np.inf)) if has_totals else (mean_square, np.where(spare > 0, spare, np.nan))
+    )
     trend = np.column_stack([_trend(assays, fitter) / scale, np.ones(len(assays)), lower])
     highest, lowest = assays.max(assays.proportion), assays.min(assays.proportion)
     cases = {

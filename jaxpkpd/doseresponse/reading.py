@@ -256,6 +256,18 @@ def _by_dose(found: Experiment) -> Experiment:
     return dataclasses.replace(found, assays=found.assays.merged(), dose=dose, order=None, notes=notes)
 
 
+def _about_the_rows(table: Table, cells: Cells, present: np.ndarray, continuous: np.ndarray | None) -> list[str]:
+    notes = []
+    if missing := len(present) - np.count_nonzero(present):
+        notes.append(f"{missing:,} missing {'response is' if missing == 1 else 'responses are'} left out.")
+    if cells.comments:
+        notes.append(f"Rows that start with # are comments, and are left out: {listed(cells.comments)}.")
+    totals = [table.spellings[name] for name in _SAYS_TOTAL if name in table]
+    if totals and continuous is not None and np.all(continuous[present] % 1 == 0):
+        notes.append(f'The response is fitted as continuous. If it is a count, give "{totals[0]}" as the total.')
+    return notes
+
+
 def read_experiment(source: Any, columns: Columns, settings: Settings) -> Experiment:
     if (columns.dose is None) != (columns.response is None):
         raise InputError("give both dose and response, or neither for a table with a column for each dose")
@@ -274,20 +286,11 @@ def read_experiment(source: Any, columns: Columns, settings: Settings) -> Experi
     kind, y, total = _responses(rows, present, columns, settings)
 
     note_case_twins(labels, notes)
-    if missing := len(present) - np.count_nonzero(present):
-        notes.append(f"{missing:,} missing {'response is' if missing == 1 else 'responses are'} left out.")
-    if cells.comments:
-        notes.append(f"Rows that start with # are comments, and are left out: {listed(cells.comments)}.")
-    if kind == "continuous" and (other := [it for it in _SAYS_TOTAL if it in table]) and np.all(y[present] % 1 == 0):
-        notes.append(
-            f'The response is fitted as continuous. If it is a count out of "{table.spellings[other[0]]}", give that as the total.'
-        )
-    names = (
-        table.source,
-        *(table.spellings.get(clean_name(it).lower(), role) for it, role in zip(columns, Columns._fields[:2])),
-    )
+    notes += _about_the_rows(table, cells, present, y if kind == "continuous" else None)
+    spelled = (table.spellings.get(clean_name(getattr(columns, it)).lower(), it) for it in ("dose", "response"))
+    about = labels, kind, table.source, next(spelled), next(spelled), tuple(dict.fromkeys(notes))
     curve, parts = rows.curve, [x, y, total, dose]
-    del rows, table, cells, x, y, total, dose
+    del rows, table, cells, x, y, total, dose  # a large table must not be held twice
     edges, order = _assembled(curve, len(labels), present, parts)
-    found = Experiment(Assays(*parts[:3], edges), parts[3], order, labels, kind, *names, tuple(dict.fromkeys(notes)))
+    found = Experiment(Assays(parts[0], parts[1], parts[2], edges), parts[3], order, *about)
     return _by_dose(found) if kind == "counts" and np.nanmax(parts[2]) == 1 else found

@@ -10,7 +10,9 @@ from .settings import Settings
 from .solving import Fitter, Setup, Solution
 
 
-def _line(assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, eta: np.ndarray, weight: np.ndarray) -> Setup:
+def _line(
+    assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, eta: np.ndarray, weight: np.ndarray
+) -> Setup:
     """The closed form. With a bound or a shared ED50 it is only near the optimum."""
     curve, everywhere = fitter.objective.curve, np.ones(len(assays))
     centre, offset, squares, products = assays.moments(eta, weight)
@@ -29,7 +31,9 @@ def _line(assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, 
     return Setup(anchor, np.column_stack([first, slope]), lower, upper)
 
 
-def start_of(assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, shares: np.ndarray, size: np.ndarray | float) -> Setup:
+def start_of(
+    assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, shares: np.ndarray, size: np.ndarray | float
+) -> Setup:
     """Half an individual more on each side, out of `size`, keeps the logits finite."""
     shrunk = (shares * size + 0.5) / (size + 1)
     weight = assays.treated * size * shrunk * (1 - shrunk)

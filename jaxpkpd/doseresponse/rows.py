@@ -14,7 +14,11 @@ from .fitted import critical_value
 from .profile import profile_limits
 
 LN10 = np.log(10)
-_UNBOUNDED_FITS = (Finding.SEPARATED, Finding.STEP, Finding.RUNS_OFF)  # the best fit is a limit, and the ED50 is bracketed
+_UNBOUNDED_FITS = (
+    Finding.SEPARATED,
+    Finding.STEP,
+    Finding.RUNS_OFF,
+)  # the best fit is a limit, and the ED50 is bracketed
 _OVERRULING = (Finding.FLAT, Finding.WEAK, Finding.PENALISED, *_UNBOUNDED_FITS)
 
 
@@ -41,11 +45,11 @@ class Row(NamedTuple):
     def times(self, factor: Any) -> "Row":
         return self.mapped(lambda it: it * factor, factor)
 
-    def with_limits(self, lower: Any, upper: Any, where: Any = True) -> "Row":
+    def with_limits(self, lower: Any, upper: Any, *, where: Any = True) -> "Row":
         return self._replace(lower=np.where(where, lower, self.lower), upper=np.where(where, upper, self.upper))
 
     def without_errors(self, where: Any) -> "Row":
-        return self.with_limits(np.nan, np.nan, where)._replace(se=np.where(where, np.nan, self.se))
+        return self.with_limits(np.nan, np.nan, where=where)._replace(se=np.where(where, np.nan, self.se))
 
     def without(self, where: Any) -> "Row":
         return self.without_errors(where)._replace(estimate=np.where(where, np.nan, self.estimate))
@@ -166,14 +170,14 @@ class Rows:
         if percent == 50:  # a continuous step is put halfway between its doses, so that a screen can be ranked
             middle = fitted.bracket.mean(axis=1)
             estimate = np.where((row.finding == Finding.STEP) & np.isfinite(middle), middle, row.estimate)
-            row = row._replace(estimate=estimate).with_limits(*fitted.bracket.T, bracketed)
+            row = row._replace(estimate=estimate).with_limits(*fitted.bracket.T, where=bracketed)
         self._made[key] = row
         return row
 
     def dose(self, row: Row, interval: str) -> Row:
         row = row.exp() if self.curve.log_dose else row
         half = self.t * row.se
-        return row.with_limits(row.estimate - half, row.estimate + half, (interval == "symmetric") & ~np.isnan(half))
+        return row.with_limits(row.estimate - half, row.estimate + half, where=(interval == "symmetric") & ~np.isnan(half))
 
     def effective_dose(self, percent: float, interval: str) -> Row:
         return self.dose(self.position(percent, interval), interval)
@@ -224,7 +228,9 @@ class Rows:
             found = self._wald(self._derive(at_level))
             row = self._judged(found)
             # It needs no far plateau, so a curve that runs off may well have it.
-            row = row._replace(finding=np.where(row.finding == Finding.RUNS_OFF, self._in_range(found).finding, row.finding))
+            row = row._replace(
+                finding=np.where(row.finding == Finding.RUNS_OFF, self._in_range(found).finding, row.finding)
+            )
             row = row.found({Finding.NOT_REACHED: np.isnan(row.estimate) & ~self.flat})
             return self.dose(row, self.settings.interval or "")._replace(shown=(level is not None) | (sign < 0))
 

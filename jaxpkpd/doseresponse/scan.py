@@ -75,7 +75,9 @@ def with_best_plateaus(curve: Curve, point: Array, problem: Problem) -> Array:
     sums = _summed(problem.points, vectorisable(terms, origin, origin))
     best = _two_levels(sums, *((space.lower[j] - origin, space.upper[j] - origin) for j in (0, 1)))[1:]
     ends = [(space.lower[j], space.upper[j], it) for j, it in enumerate(best)]
-    levels = [jnp.where(it <= low - origin, low, jnp.where(it >= high - origin, high, it + origin)) for low, high, it in ends]
+    levels = [
+        jnp.where(it <= low - origin, low, jnp.where(it >= high - origin, high, it + origin)) for low, high, it in ends
+    ]
     distinct = sums[1] ** 2 < (1 - 1e-8) * sums[0] * sums[2]
     return jnp.where(distinct, jnp.stack([*levels, *point[2:]]), point)
 

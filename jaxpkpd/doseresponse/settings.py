@@ -81,12 +81,12 @@ class Settings:
                 raise InputError(f"{name} must be a dict by parameter name, not {getattr(self, name)!r}")
             tidy(name, {canonical(str(key)): value for key, value in getattr(self, name).items()})
         tidy("shared", tuple(map(canonical, [self.shared] if isinstance(self.shared, str) else self.shared)))
-        effects = list(self.ed) if hasattr(self.ed, "__len__") else [self.ed]
+        effects: list[Any] = list(self.ed) if hasattr(self.ed, "__len__") else [self.ed]
         if len(effects) > _MOST_EFFECTS or not all(is_number(it) and 0 < it < 100 for it in effects):
             raise InputError(f"ed must be up to {_MOST_EFFECTS} percentages between 0 and 100, not {self.ed!r}")
-        if effects and max(effects) < 1:  # type: ignore[type-var]
+        if effects and max(effects) < 1:
             raise InputError(f"ed is in percent: write 90 for the ED90. If you mean {effects[0]}%, add 50 to the list")
-        tidy("ed", tuple(sorted({50.0, *map(float, effects)})))  # type: ignore[arg-type]
+        tidy("ed", tuple(sorted({50.0, *map(float, effects)})))
         self._check_numbers()
 
     def _check_numbers(self) -> None:

@@ -142,7 +142,7 @@ class Fitter:
             **dict.fromkeys(("low", "high", "mean", "weight", "a", "b", "c"), nothing),  # there are no priors
             held=space.lower == space.upper,
         )
-        finder = Finder(self.driver, cast(Any, self.objective), _OPTIMISER, True, size, False)
+        finder = Finder(self.driver, self.objective, _OPTIMISER, True, size, False)
         end = finder(cast(Any, problem._replace(space=space)))
         return Solution(end.point, end.found.value, end.found.gradient, end.found.fisher, end.status)
 

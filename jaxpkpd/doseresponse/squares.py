@@ -63,7 +63,9 @@ class LeastSquares:
         if name == "location":
             limits = self.settings.range_of("midpoint" if "hormesis" in self.curve else "ED50")
             return log_range(limits) if self.curve.log_dose else limits
-        return log_range(self.settings.range_of("asymmetry")) if name == "log_asymmetry" else self.settings.range_of(name)
+        return (
+            log_range(self.settings.range_of("asymmetry")) if name == "log_asymmetry" else self.settings.range_of(name)
+        )
 
     def bounds(self, curves: Any, sign: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Unstated ones are so wide that the data cannot tell a curve there from one beyond."""
@@ -92,7 +94,7 @@ class LeastSquares:
         steepness = np.clip(change / self.width[curves] * like_logit, max(least, -most, 0), max(most, -least))
         first, last = (np.clip(it, *self._stated("location")) for it in (part.lowest, part.highest))
         step, count = (last - first) / count, np.broadcast_to(np.int32(count), len(part))
-        limits = Limits(*(np.array(settings.range_of(it)) for it in ("bottom", "top")), np.array([most > 0, least < 0]))
+        limits = Limits(*map(np.array, (settings.range_of("bottom"), settings.range_of("top"), (most > 0, least < 0))))
         row = Row(first + step / 2, step, count, steepness / like_logit)
         guess = self.fitter.driver.map(scan, part.points(), row, Common(limits))
         start = np.zeros((len(part), len(self.curve.coordinates)))

@@ -10,8 +10,8 @@ from ..objective.counts import log_binomial_coefficient
 from .analysis import Analysis
 from .findings import BRACKETED, MESSAGES, Finding, between, has_fit
 from .fitted import at_rows, count_parameters, pooled, tail_of_f
-from .profile import can_profile
 from .plateaus import explained
+from .profile import can_profile
 from .rows import Row, Rows, effect_name
 
 
@@ -22,7 +22,7 @@ def in_words(analysis: Analysis, findings: np.ndarray, curves: np.ndarray) -> An
         low, high = analysis.as_dose(analysis.fitted.bracket[curves[at]]).T
         position, distinct = pd.MultiIndex.from_arrays([findings[at], low, high]).factorize()
         codes[at] = len(words) + position
-        words += [MESSAGES[finding].format(between(*ends, analysis.curve.log_dose)) for finding, *ends in distinct]
+        words += [MESSAGES[finding].format(between(a, b, analysis.curve.log_dose)) for finding, a, b in distinct]
     return pd.array(words, "str").take(codes)
 
 
