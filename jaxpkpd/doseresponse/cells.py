@@ -48,10 +48,7 @@ def read_doses(table: Table, name: str, notes: list[str]) -> tuple[np.ndarray, n
             other = np.array([*(unit != used[0] for unit in units), False])[codes] & (doses > 0)
             table.refuse(other, name, "{} is in another unit than the first dose; use one unit")
         chosen = max(sorted(set(used)), key=used.count)
-        doses = (
-            doses
-            * np.array([*(10.0 ** (_MOLAR.get(unit, 0) - _MOLAR[chosen]) for unit in units), 1])[codes]
-        )
+        doses = doses * np.array([*(10.0 ** (_MOLAR.get(unit, 0) - _MOLAR[chosen]) for unit in units), 1])[codes]
         notes.append(f"The doses have several units, and were all converted to {chosen}.")
     return doses, named[codes]
 

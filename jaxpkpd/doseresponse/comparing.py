@@ -84,7 +84,9 @@ def _potency(parallel: Analysis, reference: int, parallel_p: float) -> pd.DataFr
         with_slope = covariance(fitted, middle, slope)
         limits = fieller(se**2, with_slope[reference] - with_slope, slope.value, covariance(fitted, slope, slope), t)
     own = Rows(parallel)["ED50"]
-    row = Row(shift, se, shift + limits[0], shift + limits[1], np.where(own.finding, own.finding, own.finding[reference]))
+    row = Row(
+        shift, se, shift + limits[0], shift + limits[1], np.where(own.finding, own.finding, own.finding[reference])
+    )
     row = row.without(np.isnan(own.estimate + own.estimate[reference]))
     row = row._replace(finding=np.where(row.finding, row.finding, Finding.NOT_PARALLEL * (parallel_p < 0.05)))
     name, row = ("potency", row.exp()) if curve.log_dose else ("shift", row)

@@ -59,7 +59,7 @@ def over_points(points: Points, term: Callable[[Array, Array, Any, Array], Any])
 
     def at(i: Array) -> Any:
         x, y, total = jax.tree.map(lambda it: lax.dynamic_index_in_dim(it, i, keepdims=False), points[:3])
-        return term(x, y, total, i < points.count)
+        return term(*computed_once((x, y, total)), i < points.count)
 
     def add(carry: Any) -> Any:
         return carry[0] + 1, jax.tree.map(jnp.add, carry[1], at(carry[0]))
@@ -106,7 +106,7 @@ class Objective:
         if self.loss in ("squares", "line"):
             term, weight = Normal(additive=1.0).term(Measured(y), (law[0], 1.0)), 1.0 if total is None else total
             # Its loss has a constant, beside which the residuals of a close fit would lose their digits.
-            return Term(weight * term.slopes[0] ** 2 / 2, (weight * term.slopes[0],), ((weight**0.5,),))
+            return Term(weight * term.slopes[0] ** 2 / 2, (weight * term.slopes[0],), ((jnp.sqrt(weight),),))
         p, q = law
         term = binomial_term(y, total, p, q)
         if self.loss != "pearson":
@@ -130,9 +130,12 @@ class Objective:
             law, by_number = partials(law_at, numbers)
             term = self.term(y, total, law)
             rows = [combine([(slope, by_point[i]) for i, slope in row.items()]) for row in by_number]
+            rows = computed_once(rows)
 
             def chain(weights: Sequence[Any]) -> Tangent:
-                return combine([(jnp.where(present, w, 0.0), row) for w, row in zip(weights, rows) if w is not None])
+                return combine(
+                    [(computed_once(jnp.where(present, w, 0.0)), row) for w, row in zip(weights, rows) if w is not None]
+                )
 
             score, fisher = chain(term.slopes), dict[Any, Any]()
             for vector in [score] if self.empirical else map(chain, term.factors):

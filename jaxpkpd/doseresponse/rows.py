@@ -177,7 +177,9 @@ class Rows:
     def dose(self, row: Row, interval: str) -> Row:
         row = row.exp() if self.curve.log_dose else row
         half = self.t * row.se
-        return row.with_limits(row.estimate - half, row.estimate + half, where=(interval == "symmetric") & ~np.isnan(half))
+        return row.with_limits(
+            row.estimate - half, row.estimate + half, where=(interval == "symmetric") & ~np.isnan(half)
+        )
 
     def effective_dose(self, percent: float, interval: str) -> Row:
         return self.dose(self.position(percent, interval), interval)

@@ -92,7 +92,9 @@ class LeastSquares:
         settings, like_logit = self.settings, self.curve.link.relative_width
         least, most = settings.range_of("hill")
         steepness = np.clip(change / self.width[curves] * like_logit, max(least, -most, 0), max(most, -least))
-        first, last = (np.clip(it, *self._stated("location")) for it in (part.lowest, part.highest))
+        # The curve may have ended before the lowest dose, which the controls then show.
+        lowest = part.lowest - (part.controls > 0) * self.width[curves] / np.maximum(part.doses - 1, 1)
+        first, last = (np.clip(it, *self._stated("location")) for it in (lowest, part.highest))
         step, count = (last - first) / count, np.broadcast_to(np.int32(count), len(part))
         limits = Limits(*map(np.array, (settings.range_of("bottom"), settings.range_of("top"), (most > 0, least < 0))))
         row = Row(first + step / 2, step, count, steepness / like_logit)

@@ -44,7 +44,8 @@ def _numbers(columns: list[np.ndarray]) -> Cells:
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
     columns, parts = (frame.iloc[:, position] for position in range(frame.shape[1])), list[Cells]()
     for is_float, run in itertools.groupby(columns, lambda column: column.dtype == np.float64):
-        parts += [_numbers([column.to_numpy() for column in run])] if is_float else map(_labels, run)
+        alike = list(run)
+        parts += [_numbers([column.to_numpy() for column in alike])] if is_float else map(_labels, alike)
     with path.open("wb") as file:
         file.write(b",".join(map(_cell, frame.columns)) + b"\n")
         for first in range(0, len(frame), _ROWS_AT_ONCE):
