@@ -87,8 +87,6 @@ def analyse(experiment: Experiment, settings: Settings) -> Analysis:
                 put(fitted, span if len(usable) == len(part) else span.start + usable, found)  # type: ignore[arg-type]
             bar.update(len(part))
     if fitted is None:
-        why, doses = MESSAGES[Finding(reasons[0])].removeprefix("failed: "), int(assays.doses.max())
-        raise DataError(
-            f"{experiment.source}: no curve can be fitted (the most doses above 0 in one is {doses}): {why}"
-        )
+        why = MESSAGES[Finding(reasons[0])].removeprefix("failed: ")
+        raise DataError(f"{experiment.source}: no curve can be fitted: {why}")
     return Analysis(experiment, settings, fitter, fitted._replace(finding=np.where(reasons, reasons, fitted.finding)))

@@ -167,13 +167,3 @@ class Assays:
 
         total = None if self.total is None else padded(self.total)
         return Points(padded(self.x), padded(self.y), total, count.astype(np.uint32), self.observations)
-
-    def step_between(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """Whether the rows `before` a transition and those `after` it leave at most one dose for the way between."""
-        return self.max(self.x, ~after & self.treated) <= self.min(self.x, ~before & self.treated)
-
-    def bracket(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """(curves, 2): the doses on either side of such a step; infinite where there is none."""
-        begun, unfinished = self.min(self.x, ~before & self.treated), self.max(self.x, ~after & self.treated)
-        below, above = self.x < self.spread(begun), self.x > self.spread(unfinished)
-        return np.column_stack([self.max(self.x, below), self.min(self.x, above)])

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..batch.driver import Driver
+from ..batch.task import put, take
 from ..status import Status, failed
+from . import degenerate
 from .assays import Assays
 from .curve import Curve
 from .findings import Finding, first_found
@@ -13,7 +15,7 @@ from .fitted import Fitted, at_rows, count_parameters, interior, is_significant,
 from .objective import ROBUST_DF, Objective, student_loss
 from .settings import MODELS, Settings
 from .solving import Fitter, Setup, Solution
-from .squares import LeastSquares, keep_better
+from .squares import LeastSquares
 
 COORDINATES = {
     "bottom": "bottom",
@@ -24,8 +26,6 @@ COORDINATES = {
     "asymmetry": "log_asymmetry",
     "hormesis": "hormesis",
 }
-_SATURATED = 11.0  # a logit this far from 0 says nothing of the slope
-_BARELY_BEGUN = 0.005  # a curve that has come no farther than this by the last dose is only its own tail
 _PLAIN = 0.02  # a curve that leaves less than this share of the variation is not called flat
 
 
@@ -83,46 +83,38 @@ def _flat_student(assays: Assays, sd: np.ndarray | None) -> np.ndarray:
     return assays.sum(student_loss(deviation, scale))
 
 
-def _robust(assays: Assays, fitter: Fitter, search: LeastSquares, plain: Setup) -> _Optimum:
-    """An outlier can drag least squares into a step, so a gentle curve is a second start."""
+def _without_spikes(assays: Assays) -> Assays:
+    """The median of each response and its neighbours leaves a monotone curve as it is. The worst spike goes first."""
+
+    def smoothed(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        before, after, first, last = np.roll(y, 1), np.roll(y, -1), assays.edges[:-1], assays.edges[1:] - 1
+        before[first], after[last] = y[first], y[last]
+        return np.clip(y, np.minimum(before, after), np.maximum(before, after)), (before + after) / 2
+
+    median, between = smoothed(assays.y)
+    spike = abs(assays.y - median)
+    worst = (spike > 0) & (spike == assays.spread(assays.max(spike)))
+    return assays.replace(y=smoothed(np.where(worst, between, assays.y))[0])
+
+
+def _robust(assays: Assays, fitter: Fitter, settings: Settings, plain: Fitter, start: Setup) -> _Optimum:
+    """An outlier can drag least squares anywhere, so a fit without the spikes is a second start."""
     count, curve, best = pooled(fitter, assays.count), fitter.objective.curve, None
     least = np.log(1e-5 * np.sqrt(pooled(fitter, assays.variation) / count) + 1e-150)
-    for setup in [plain] if fitter.shared else [plain, search.first_guess()]:
-        size = pooled(fitter, assays.sum(abs(_residuals(assays, search.curve, setup)))) / count
-        columns = zip(setup[1:4], (np.log(size / 2 + 1e-150), least, least + np.inf))
+    for setup in start, _least_squares(LeastSquares(_without_spikes(assays), plain.alone(), settings), plain).setup:
+        misses = abs(_residuals(assays, plain.objective.curve, setup))
+        for _ in range(3):  # a scale that the outliers hardly raise
+            misses = np.minimum(misses, 2 * assays.spread(size := pooled(fitter, assays.sum(misses)) / count))
+        columns = zip(setup[1:4], (np.log(size + 1e-150), least, least + np.inf))
         found = fitter.solve(assays, setup := Setup(setup.anchor, *map(np.column_stack, columns)))
         best = best or (setup._replace(start=found.point), found)
-        keep_better(best, np.arange(len(assays)), (setup._replace(start=found.point), found), 1e-6)
+        better = np.flatnonzero(pooled(fitter, found.value - best[1].value) < -1e-6)
+        put(best, better, take((setup._replace(start=found.point), found), better))
     assert best is not None
     squares, sd = assays.sum(_residuals(assays, curve, best[0]) ** 2), np.exp(best[0].start[:, -1])
     ratio = 2 * (_flat_student(assays, sd if fitter.shared else None) - best[1].value)
     gain = pooled(fitter, squares) * (ratio / count if fitter.shared else np.expm1(ratio / count))  # as if normal
     return _Optimum(*best, squares, gain, np.ones(len(assays)))
-
-
-def _steps(means: Assays, curve: Curve, setup: Setup, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
-    """Whether the curve jumps from plateau to plateau with at most one dose between; and the doses around that."""
-    steps, bracket = np.zeros(len(means), bool), np.full((len(means), 2), np.nan)
-    stated = np.isfinite(settings.range_of("hill"))[(setup.anchor.sign > 0).astype(int)]
-    reach = _SATURATED * curve.link.relative_width / np.exp(setup.start[:, 3])
-    # A dose that stands apart at the end is a step too, however far beyond it the location has gone.
-    beyond = means.x - means.spread(np.clip(setup.start[:, 2], means.lowest, means.highest))
-    before, after = beyond < -means.spread(reach), beyond > means.spread(reach)
-    steps = ~stated & (means.sum(~before & ~after) <= 1) & (means.doses + (means.controls > 0) > 1)
-    if len(curves := np.flatnonzero(steps)):
-        rows = means.rows_of(curves)
-        bracket[curves] = means.take(curves).bracket(before[rows], after[rows])
-    return steps, bracket
-
-
-def _tails(means: Assays, curve: Curve, setup: Setup, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
-    """Whether the fit has run off above the doses, and whether below: it is then one tail, of a boundless curve."""
-    if settings.constrains("ED50") or "hormesis" in curve:
-        return np.zeros(len(means), bool), np.zeros(len(means), bool)
-    shape, sign, location = curve.shape(list(setup.start.T), setup.anchor), setup.anchor.sign, setup.start[:, 2]
-    above = (curve.position(shape, sign, _BARELY_BEGUN) > means.highest) | (location >= setup.upper[:, 2])
-    below = (curve.position(shape, sign, 1 - _BARELY_BEGUN) < means.lowest) & (means.controls == 0)
-    return above, below | (location <= setup.lower[:, 2])
 
 
 def estimate(assays: Assays, fitter: Fitter, settings: Settings) -> Fitted:
@@ -131,27 +123,27 @@ def estimate(assays: Assays, fitter: Fitter, settings: Settings) -> Fitted:
     optimum, means = _least_squares(search, plain), search.means
     spare = spare_of(plain, optimum.setup, assays.count)
     own, df = np.maximum(count_parameters(plain, optimum.setup) - 1, 1), np.where(spare > 0, spare, np.nan)
-    setup, found, squares, gain, variance = (
-        _robust(assays, fitter, search, optimum.setup) if settings.robust else optimum
-    )
+    if settings.robust:
+        optimum = _robust(assays, fitter, settings, plain, optimum.setup)
+    setup, found, squares, gain, variance = optimum
     mean_square, by_row = pooled(fitter, squares) / df, settings.robust or settings.information == "sandwich"
     trend = np.column_stack([np.where(assays.variation > 0, gain / own / mean_square, 0.0), own, df])
     dispersion = pooled(fitter, assays.count) / df if by_row else mean_square / variance
 
-    (steps, bracket), (above, below) = _steps(means, curve, setup, settings), _tails(means, curve, setup, settings)
+    (steps, around), (tails, beyond) = (
+        it(means, curve, setup, settings) for it in (degenerate.steps, degenerate.tails)
+    )
     doubtful = ~is_significant(trend, settings.flat) & (spare > 0)
     steps &= "log_slope" not in fitter.shared or bool(np.all(steps | doubtful))
-    bracket[above & ~steps] = np.column_stack([means.highest, means.highest + np.inf])[above & ~steps]
-    bracket[below & ~steps] = np.column_stack([means.lowest - np.inf, means.lowest])[below & ~steps]
-    moving = interior(setup, setup.start)
-    moving[:, 2:4] &= ~np.column_stack([above | below, steps]) | fitter.is_shared[2:4]
+    bracket, moving = np.where(steps[:, None], around, beyond), interior(setup, setup.start)
+    moving[:, 2:4] &= ~np.column_stack([tails, steps]) | fitter.is_shared[2:4]
     there = setup if settings.robust else setup._replace(sd=np.sqrt(variance))
     spread = fitter.spread(assays if by_row else means, there, found, moving, settings.information).times(dispersion)
     cases = {
         Finding.IMPOSSIBLE: failed(found.status),
         Finding.FLAT: (doubtful & (squares > _PLAIN * assays.variation)) | (assays.variation == 0),
         Finding.STEP: steps,
-        Finding.RUNS_OFF: above | below,
+        Finding.RUNS_OFF: tails,
         Finding.WEAK: doubtful,
         Finding.NOT_CONVERGED: found.status != Status.OK,
     }

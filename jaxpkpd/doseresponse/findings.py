@@ -19,6 +19,7 @@ class Finding(enum.IntEnum):
     STEP = enum.auto()
     PENALISED = enum.auto()
     RUNS_OFF = enum.auto()
+    ALREADY = enum.auto()
     NOT_CONVERGED = enum.auto()
 
     # Of one estimate.
@@ -49,6 +50,7 @@ MESSAGES = {
     Finding.STEP: "a step: the slope has no finite estimate; the ED50 lies {}",
     Finding.PENALISED: "separation: only the penalty keeps the slope finite; the ED50 lies {}",
     Finding.RUNS_OFF: "outside the tested range: no plateau is in sight, so bound it; the ED50 lies {}",
+    Finding.ALREADY: "outside the tested range: every dose has most of the effect; the ED50 lies {}",
     Finding.NOT_CONVERGED: "not converged: the data hardly determine this model; fix or bound a parameter",
     Finding.AT_LOWER_BOUND: "at its lower bound",
     Finding.AT_UPPER_BOUND: "at its upper bound",
@@ -65,7 +67,7 @@ MESSAGES = {
     Finding.TOO_FEW_PARTIAL: 'failed: this estimator needs two doses with a partial response; use "ml" or "firth"',
     Finding.IMPOSSIBLE: "failed: the data are impossible under the fixed values and bounds",
 }
-BRACKETED = (Finding.SEPARATED, Finding.STEP, Finding.PENALISED, Finding.RUNS_OFF)
+BRACKETED = (Finding.SEPARATED, Finding.STEP, Finding.PENALISED, Finding.RUNS_OFF, Finding.ALREADY)
 _STATUSES = {
     Finding.OK: Status.OK,
     Finding.SEPARATED: Status.NO_MAXIMUM,

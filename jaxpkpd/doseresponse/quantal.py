@@ -1,6 +1,6 @@
 """Quantal assays: P(response) = natural_response + (plateau − natural_response) × F(offset + slope × x)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -9,18 +9,19 @@ from ..batch.driver import Driver
 from ..status import Status, failed
 from .assays import Assays
 from .curve import Curve
+from .degenerate import differs_from_controls, separation
 from .findings import Finding, first_found
 from .fitted import Fitted, at_rows, by_distinct, interior, is_significant, pooled, spare_of
 from .objective import Objective
 from .plateaus import Plateau, corrected, direction, explained, needs_plateaus, plateaus_of, with_plateaus
-from .regression import for_lines, is_partial, regress, start_of
+from .regression import for_lines, lacks_partial, regress, start_of
 from .settings import REGRESSIONS, Settings
 from .solving import Fitter, Setup, Solution, Spread
 
 HETEROGENEITY_LEVEL = 0.15  # Finney's: a test this weak needs a generous level
 COORDINATES = {"ED50": "location", "slope": "slope", "natural_response": "bottom", "plateau": "top"}
 _LOSSES = {"ml": "binomial", "firth": "firth", "pearson": "pearson", "berkson": "line", "unweighted": "line"}
-_SATURATED = 1e-7  # a fitted share this near 0 or 1 says nothing of the slope
+_SATURATED = 1e-4  # a fitted share this near 0 or 1 says nothing of the slope
 _LIKE_A_GROUP = 20.0  # the size that proportions without totals are taken to have, for their start alone
 
 
@@ -31,6 +32,7 @@ class _Optimum(NamedTuple):
     separated: np.ndarray
     bracket: np.ndarray
     scatter: tuple[np.ndarray, np.ndarray] | None = None  # an estimator's own dispersion, and its degrees of freedom
+    lacking: Any = False  # the partial responses that a regression needs
 
 
 def fitter_for(assays: Assays, settings: Settings, driver: Driver) -> Fitter:
@@ -45,29 +47,10 @@ def unusable(assays: Assays, fitter: Fitter, settings: Settings) -> np.ndarray:
     """Why a curve cannot be fitted at all."""
     needed = max(1, sum(name not in settings.fixed and name not in settings.shared for name in ("ED50", "slope")))
     cases = {Finding.TOO_FEW_DOSES: assays.doses < needed}
-    if settings.estimator in REGRESSIONS:
+    if settings.estimator in REGRESSIONS and settings.shared:  # such a curve would lead the others astray
         plateaus = plateaus_of(assays, fitter.objective.curve, settings, direction(assays, settings))
-        partial = is_partial(assays, corrected(assays, plateaus))
-        width = assays.max(assays.x, partial) - assays.min(assays.x, partial)
-        cases[Finding.TOO_FEW_PARTIAL] = width <= 0 if needed == 2 else width < 0
+        cases[Finding.TOO_FEW_PARTIAL] = lacks_partial(assays, settings, corrected(assays, plateaus))
     return first_found(cases)
-
-
-def _separation(
-    assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, shares: np.ndarray, margin: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Whether the shares jump from one end to the other with at most one dose between; and the doses around it."""
-    none, full = shares <= margin, shares >= 1 - margin
-    separated, bracket = np.zeros(len(assays), bool), np.full((len(assays), 2), np.nan)
-    candidates = np.isinf(settings.range_of("slope"))[(sign > 0).astype(int)]
-    if len(assays.x) == assays.doses.sum():  # without replicates, two partial rows are two doses
-        candidates &= assays.sum(none | full) >= assays.count - 1
-    if len(curves := np.flatnonzero(candidates)):
-        part, rows = assays.take(curves), assays.rows_of(curves)
-        rises = part.spread(sign[curves] > 0)
-        ends = np.where(rises, none[rows], full[rows]), np.where(rises, full[rows], none[rows])
-        separated[curves], bracket[curves] = part.step_between(*ends), part.bracket(*ends)
-    return separated & (separated.all() or "slope" not in fitter.shared), bracket
 
 
 def _by_regression(
@@ -81,9 +64,12 @@ def _by_regression(
     spread, scatter = Spread(np.pad(covariance, held), np.pad(undetermined, held[:2]), loadings), None
     if settings.estimator == "unweighted":  # as an ordinary regression judges itself
         spare = spare_of(line, setup, data.observations)
+        spare[spare <= 0] = np.nan
         scatter = 2 * pooled(line, found.value) / spare, spare
-    never = np.zeros(len(assays), bool), np.full((len(assays), 2), np.nan)
-    return _Optimum(with_plateaus(setup, plateaus), found, spread, *never, scatter)
+    shares = corrected(assays, plateaus)
+    separated, bracket = separation(assays, settings, sign, shares)
+    lacking = lacks_partial(assays, settings, shares)
+    return _Optimum(with_plateaus(setup, plateaus), found, spread, separated & lacking, bracket, scatter, lacking)
 
 
 def _by_iteration(
@@ -96,15 +82,12 @@ def _by_iteration(
     if plateaus:  # the information grows without end near 0 and 1, so the steps fall just short of them
         rates = found.point[:, 2:]
         rates[:] = np.where(abs(rates - rates.round()) < 1e-8, rates.round(), rates)
-    setup, penalised = (
-        setup._replace(start=np.clip(found.point, setup.lower, setup.upper)),
-        settings.estimator == "firth",
-    )
-    if penalised or curve.coordinates == ("offset", "slope"):
-        separated, bracket = _separation(assays, fitter, settings, sign, corrected(assays, plateaus), 0.0)
+    setup = setup._replace(start=np.clip(found.point, setup.lower, setup.upper))
+    if (penalised := settings.estimator == "firth") or curve.coordinates == ("offset", "slope"):
+        separated, bracket = separation(assays, settings, sign, corrected(assays, plateaus))
     else:  # the data alone do not show it
         shares = curve.shares(*at_rows(assays, curve, setup))[0]
-        separated, bracket = _separation(assays, fitter, settings, sign, shares, _SATURATED)
+        separated, bracket = separation(assays, settings, sign, shares, _SATURATED)
     moving = interior(setup, setup.start)
     moving[separated & (not penalised), :2] = False
     return _Optimum(setup, found, fitter.spread(data, setup, found, moving, settings.information), separated, bracket)
@@ -125,34 +108,48 @@ def _trend(assays: Assays, fitter: Fitter) -> np.ndarray:
     return np.where(variance > 0, products**2 / variance, 0.0)
 
 
-def estimate(assays: Assays, fitter: Fitter, settings: Settings, has_totals: bool) -> Fitted:
-    curve, sign = fitter.objective.curve, direction(assays, settings)
-    given = assays, fitter, settings, sign, (plateaus := plateaus_of(assays, curve, settings, sign))
-    optimum = _by_regression(*given) if settings.estimator in REGRESSIONS else _by_iteration(*given, has_totals)
-    setup, found, spread, separated, bracket, scatter = optimum
-
-    counted = explained(assays, curve, setup)
-    groups = counted.sum(counted.totals > 0) - sum(it.from_controls for it in plateaus)
-    misfit, spare = _pearson(counted, curve, setup), spare_of(fitter, setup, groups)
-    mean_square, estimated = pooled(fitter, misfit) / spare, np.full(len(assays), not has_totals or bool(scatter))
-    if has_totals and settings.heterogeneity and not scatter:
-        limit = by_distinct(lambda df: special.chdtri(df, HETEROGENEITY_LEVEL), spare)
-        estimated = (mean_square * spare > limit) & (spare > 0)
-    factor, df = scatter or (mean_square, spare)
-    dispersion, df = (
-        np.where(estimated, np.where(df > 0, it, np.nan), known) for it, known in ((factor, 1), (df, np.inf))
-    )
-
-    scale, lower = (
-        (1.0, np.full(len(assays), np.inf)) if has_totals else (mean_square, np.where(spare > 0, spare, np.nan))
-    )
-    trend = np.column_stack([_trend(assays, fitter) / scale, np.ones(len(assays)), lower])
+def _verdict(assays: Assays, settings: Settings, optimum: _Optimum, shares: np.ndarray, flat: np.ndarray) -> np.ndarray:
+    """`flat`: the doses above 0 show no clear trend. `optimum.bracket` is completed."""
+    setup, found, _, separated, bracket, _, lacking = optimum
     highest, lowest = assays.max(assays.proportion), assays.min(assays.proportion)
+    already = np.zeros(len(assays), bool)
+    if flat.any() and not assays.treated.all():
+        effect = np.where(assays.spread(setup.anchor.sign) > 0, shares, 1 - shares)
+        already = flat & (assays.min(effect, assays.treated) > 0.5) & differs_from_controls(assays, settings.flat)
+        bracket[already] = np.column_stack([assays.lowest - np.inf, assays.lowest])[already]
+    # A step from 0 to 1 needs no test. One at the edge of the doses, or from a natural response, may be chance.
+    plain = np.isfinite(bracket).all(axis=1) & (highest == 1) & (lowest == 0)
     cases = {
         Finding.IMPOSSIBLE: failed(found.status),
-        Finding.FLAT: (highest == lowest) & ((assays.doses > 1) | (highest == 0) | (highest == 1)),
+        Finding.ALREADY: already,
+        Finding.FLAT: (flat & ~(separated & plain)) | ((highest == lowest) & ((assays.doses > 1) | (highest % 1 == 0))),
         Finding.PENALISED if settings.estimator == "firth" else Finding.SEPARATED: separated,
+        Finding.TOO_FEW_PARTIAL: lacking,
+        Finding.NOT_CONVERGED: found.status != Status.OK,
     }
+    return first_found(cases)
+
+
+def estimate(assays: Assays, fitter: Fitter, settings: Settings, has_totals: bool) -> Fitted:
+    curve, sign, everywhere = fitter.objective.curve, direction(assays, settings), np.ones(len(assays))
+    given = assays, fitter, settings, sign, (plateaus := plateaus_of(assays, curve, settings, sign))
+    optimum = _by_regression(*given) if settings.estimator in REGRESSIONS else _by_iteration(*given, has_totals)
+
+    counted = explained(assays, curve, setup := optimum.setup)
+    groups = counted.sum(counted.totals > 0) - sum(it.from_controls for it in plateaus)
+    misfit, spare = _pearson(counted, curve, setup), spare_of(fitter, setup, groups)
+    tested = np.where(spare > 0, spare, np.nan)
+    mean_square, estimated = pooled(fitter, misfit) / tested, not has_totals or optimum.scatter is not None
+    if settings.heterogeneity and not estimated:
+        estimated = mean_square * spare > by_distinct(lambda df: special.chdtri(df, HETEROGENEITY_LEVEL), spare)
+    factor, df = optimum.scatter or (mean_square, tested)
+    dispersion, df = np.where(estimated, factor, 1.0), np.where(estimated, df, np.inf)
+
+    scale, lower = (1.0, everywhere * np.inf) if has_totals else (mean_square, tested)
+    trend = np.column_stack([_trend(assays, fitter) / scale, everywhere, lower])
     flat = ~is_significant(trend, settings.flat) & ~np.isnan(lower) & ("slope" not in settings.fixed)
-    finding = first_found(cases, first_found({Finding.FLAT: flat, Finding.NOT_CONVERGED: found.status != Status.OK}))
-    return Fitted(setup, spread.times(dispersion), finding, bracket, found.value, misfit, spare, dispersion, df, trend)
+    finding, spread = (
+        _verdict(assays, settings, optimum, corrected(assays, plateaus), flat),
+        optimum.spread.times(dispersion),
+    )
+    return Fitted(setup, spread, finding, optimum.bracket, optimum.found.value, misfit, spare, dispersion, df, trend)

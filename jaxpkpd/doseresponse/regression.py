@@ -40,8 +40,16 @@ def start_of(
     return _line(assays, fitter, settings, sign, fitter.objective.curve.link.quantile(shrunk), weight)
 
 
-def is_partial(assays: Assays, shares: np.ndarray) -> np.ndarray:
+def _is_partial(assays: Assays, shares: np.ndarray) -> np.ndarray:
     return assays.treated & (shares > 0) & (shares < 1)
+
+
+def lacks_partial(assays: Assays, settings: Settings, shares: np.ndarray) -> np.ndarray:
+    """Whether too few doses have a response between 0% and 100% to draw a line through their logits."""
+    partial = _is_partial(assays, shares)
+    width = assays.max(assays.x, partial) - assays.min(assays.x, partial)
+    is_given = any(name in settings.fixed or name in settings.shared for name in ("ED50", "slope"))
+    return width < 0 if is_given else width <= 0
 
 
 def for_lines(fitter: Fitter) -> Fitter:
@@ -62,12 +70,14 @@ def regress(
     bottom, top = (assays.spread(it.start) for it in plateaus) if plateaus else (0.0, 1.0)
 
     def fit(shares: np.ndarray) -> tuple[Assays, Setup, Solution]:
-        used, eta, p = is_partial(assays, shares), curve.link.quantile(shares), bottom + (top - bottom) * shares
+        used, eta, p = _is_partial(assays, shares), curve.link.quantile(shares), bottom + (top - bottom) * shares
         weight = assays.totals * ((top - bottom) * curve.link.density(eta)) ** 2 / (p * (1 - p))
         weight = np.where(used, weight if settings.estimator == "berkson" else 1.0, 0.0)
         data = assays.replace(y=np.where(used, eta, 0.0), total=weight)
         found = fitter.solve(data, setup := _line(data, fitter, settings, sign, data.y, weight))
         return data, setup._replace(start=found.point), found
 
+    lacking = assays.spread(lacks_partial(assays, settings, shares))  # these get no estimate, only a line to draw
+    shares = np.where(lacking, np.clip(shares, 0.01, 0.99), shares)
     predicted = curve.shares(*at_rows(assays, curve, fit(shares)[1]))[0]
-    return fit(np.where(is_partial(assays, shares), shares, (shares + predicted) / 2))
+    return fit(np.where(_is_partial(assays, shares), shares, (shares + predicted) / 2))

@@ -54,7 +54,7 @@ def notes(analysis: Analysis) -> list[str]:
     (used, held, _), rises, said = _controls(analysis), analysis.fitted.sign > 0, list(analysis.experiment.notes)
     used &= np.where(rises, *(name not in analysis.settings.fixed for name in ("natural_response", "plateau")))
     cases = {
-        "the controls responded, and set the natural response (the row natural_response)": used & rises,
+        "the controls set the natural response (the row natural_response)": used & rises,
         "the controls set the plateau from which the curve falls (the row plateau)": used & ~rises,
         "no control responded, which sets the natural response to 0": held & rises,
         "every control responded, which sets the plateau to 1": held & ~rises,
@@ -79,7 +79,7 @@ def warnings(rows: Rows) -> list[str]:
     if (left_out := _controls(analysis)[2]).any():
         text = "the controls are left out: their response is impossible without a natural response or plateau"
         said.append(_about(analysis, left_out) + text)
-    scattered = np.isfinite(analysis.fitted.df) & (analysis.experiment.kind == "counts")
+    scattered = np.isfinite(analysis.fitted.df) & (finding == Finding.OK) & (analysis.experiment.kind == "counts")
     if scattered.any() and analysis.settings.estimator != "unweighted":
         factors = "a factor of " + " to ".join(
             dict.fromkeys(f"{f(dispersion[scattered]):.3g}" for f in (np.min, np.max))

@@ -14,11 +14,7 @@ from .fitted import critical_value
 from .profile import profile_limits
 
 LN10 = np.log(10)
-_UNBOUNDED_FITS = (
-    Finding.SEPARATED,
-    Finding.STEP,
-    Finding.RUNS_OFF,
-)  # the best fit is a limit, and the ED50 is bracketed
+_UNBOUNDED_FITS = (Finding.SEPARATED, Finding.STEP, Finding.RUNS_OFF, Finding.ALREADY)  # the ED50 is only bracketed
 _OVERRULING = (Finding.FLAT, Finding.WEAK, Finding.PENALISED, *_UNBOUNDED_FITS)
 
 
@@ -114,7 +110,8 @@ class Rows:
     def _steepness(self, row: Row) -> Row:
         """For what has no finite estimate once the slope has none."""
         row = self._of_curve(row)
-        return row.without(np.isin(row.finding, (Finding.SEPARATED, Finding.STEP)))
+        unmeasured = np.isin(row.finding, (Finding.FLAT, Finding.ALREADY)) & ~(row.se > 0)  # all at 0%, or all at 100%
+        return row.without(np.isin(row.finding, (Finding.SEPARATED, Finding.STEP)) | unmeasured)
 
     def _plateau(self, name: str) -> Row:
         row, fitted, assays = self._coordinate(name), self.fitted, self.analysis.assays
@@ -197,12 +194,12 @@ class Rows:
 
         def tolerance_mean() -> Row:
             row = self._wald(self._derive(lambda it: it.location + (link.mean - it.offset) / it.slope))
-            return self._steepness(row).without(self.flat).times(1 / unit)
+            return self._steepness(row).without(self.flat | self.bracketed).times(1 / unit)
 
         def tolerance_sd() -> Row:
             slope = self["slope"].times(np.sign(self["slope"].estimate))
             row = slope.mapped(lambda b: link.sd / np.maximum(b, 0), link.sd / slope.estimate**2)
-            return row.without(row.finding == Finding.FLAT)
+            return row.without(np.isin(row.finding, (Finding.FLAT, Finding.ALREADY)))
 
         recipes: dict[str, Callable[[], Row]] = {
             "intercept": lambda: self._steepness(
@@ -238,7 +235,7 @@ class Rows:
 
         def area() -> Row:  # the data determine it even where they do not determine the parameters
             found = self._derive(lambda it: mean_response(curve, it, sign, self.analysis.assays))
-            return self._wald(found, is_determined=True)
+            return self._wald(found, is_determined=True).without_errors(self.fitted.finding == Finding.STEP)
 
         recipes: dict[str, Callable[[], Row]] = {
             name: functools.partial(self._plateau, name) for name in ("bottom", "top")

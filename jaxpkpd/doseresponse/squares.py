@@ -16,7 +16,7 @@ _STEEPEST, _SHALLOWEST = 40.0, 0.01  # the change in η over the closest two dos
 _ASYMMETRY = 100.0  # beyond this factor from 1, the shape no longer changes
 _FIRST_SCAN = (8, 10.0)  # the number of locations, and the change in η over the doses
 _TRIAL = 14  # evaluations that a rival start gets to prove itself
-_ON_SLOPE = 3.0  # a logit
+_ON_SLOPE, _UNTOUCHED = 3.0, 11.0  # logits
 _CLEAR = 0.9  # a fit with this R² has no rival worth looking for
 
 
@@ -35,7 +35,9 @@ def _or_else(stated: Any, lower: Any, upper: Any) -> tuple[Any, Any]:
     )
 
 
-def keep_better(best: tuple[Setup, Solution], curves: np.ndarray, rival: tuple[Setup, Solution], margin: float) -> None:
+def _keep_better(
+    best: tuple[Setup, Solution], curves: np.ndarray, rival: tuple[Setup, Solution], margin: float
+) -> None:
     """Where the rival fits of some `curves` lead by more than `margin`, they replace the best."""
     better = np.flatnonzero(rival[1].value < best[1].value[curves] - margin)
     put(best, curves[better], take(rival, better))
@@ -63,9 +65,15 @@ class LeastSquares:
         if name == "location":
             limits = self.settings.range_of("midpoint" if "hormesis" in self.curve else "ED50")
             return log_range(limits) if self.curve.log_dose else limits
-        return (
-            log_range(self.settings.range_of("asymmetry")) if name == "log_asymmetry" else self.settings.range_of(name)
-        )
+        least, most = self.settings.range_of(name.removeprefix("log_"))
+        if name == "log_asymmetry":
+            return log_range((least, most))
+        # Top is above bottom, so a bound on one is a bound on the other; or the fit would swap them to evade it.
+        other, (falling, rising) = {"bottom": "top", "top": "bottom"}.get(name, ""), self.settings.range_of("hill")
+        if other in self.settings.bounds and falling < 0 < rising:
+            low, high = self.settings.range_of(other)
+            return (min(max(least, low), most), most) if name == "top" else (least, max(min(most, high), least))
+        return least, most
 
     def bounds(self, curves: Any, sign: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Unstated ones are so wide that the data cannot tell a curve there from one beyond."""
@@ -87,7 +95,7 @@ class LeastSquares:
         least_sd = np.sqrt(self.within[curves] / self.count[curves] + self.floor[curves])
         return Setup(self.curve.anchored(sign), start, *self.bounds(curves, sign), -least_sd)
 
-    def scanned(self, curves: Any, part: Assays, count: Any, change: Any) -> Setup:
+    def _scanned(self, curves: Any, part: Assays, count: Any, change: Any) -> Setup:
         """The best of `count` curves, whose η changes by this much over the doses."""
         settings, like_logit = self.settings, self.curve.link.relative_width
         least, most = settings.range_of("hill")
@@ -96,15 +104,12 @@ class LeastSquares:
         lowest = part.lowest - (part.controls > 0) * self.width[curves] / np.maximum(part.doses - 1, 1)
         first, last = (np.clip(it, *self._stated("location")) for it in (lowest, part.highest))
         step, count = (last - first) / count, np.broadcast_to(np.int32(count), len(part))
-        limits = Limits(*map(np.array, (settings.range_of("bottom"), settings.range_of("top"), (most > 0, least < 0))))
+        limits = Limits(*map(np.array, (self._stated("bottom"), self._stated("top"), (most > 0, least < 0))))
         row = Row(first + step / 2, step, count, steepness / like_logit)
         guess = self.fitter.driver.map(scan, part.points(), row, Common(limits))
         start = np.zeros((len(part), len(self.curve.coordinates)))
         start[:, :4] = np.column_stack([guess.bottom, guess.top, guess.location, np.log(steepness)])
         return self._setup(curves, guess.sign, start)
-
-    def first_guess(self) -> Setup:
-        return self.scanned(slice(None), self.means, *_FIRST_SCAN)
 
     def _solved(self, curves: np.ndarray, setup: Setup) -> tuple[Setup, Solution]:
         found = self.fitter.solve(self.means.take(curves), setup, first=LATER_ROUND)
@@ -119,17 +124,18 @@ class LeastSquares:
 
     def run(self) -> tuple[Setup, Solution]:
         """A noisy curve has several optima: a gentle trend, a step, a last dose that stands apart."""
-        found = self.fitter.advance(self.means, setup := self.first_guess(), FIRST_ROUND)
+        setup = self._scanned(slice(None), self.means, *_FIRST_SCAN)
+        found = self.fitter.advance(self.means, setup, FIRST_ROUND)
         best = (setup := setup._replace(start=found.point)), found
         inside = interior(setup, found.point) | (setup.lower == setup.upper)
         clear = (self.squares(found) <= (1 - _CLEAR) * self.variation) & inside[:, 2] & inside[:, 3]
         if len(curves := np.flatnonzero(~clear & (self.variation > 0))):
             gaps, thrice = np.clip(self.means.doses[curves] - 1, 1, 24), np.tile(curves, 3)
             counts, changes = np.r_[4 * gaps, 2 * gaps, 0 * gaps + 4], np.r_[8 * gaps, 2.5 * gaps, 0 * gaps + 2.5]
-            rivals = self.scanned(thrice, part := self.means.take(thrice), counts, changes)
+            rivals = self._scanned(thrice, part := self.means.take(thrice), counts, changes)
             ends = self.fitter.advance(part, rivals, _TRIAL)
             chosen = np.argmin(ends.value.reshape(3, -1), axis=0) * len(curves) + np.arange(len(curves))
-            keep_better(best, curves, take((rivals._replace(start=ends.point), ends), chosen), 1e-6)
+            _keep_better(best, curves, take((rivals._replace(start=ends.point), ends), chosen), 1e-6)
         if len(curves := np.flatnonzero(found.status == Status.RUNNING)):
             put(best, curves, self._solved(curves, take(setup, curves)))
         return self._upright(*self._sharpened(*best))
@@ -139,7 +145,7 @@ class LeastSquares:
         means, steepness = self.means, np.exp(setup.start[:, 3]) / self.curve.link.relative_width
         distance = means.x - means.spread(setup.start[:, 2])
         on_slope = means.sum(abs(distance) < means.spread(_ON_SLOPE / steepness))
-        creeping = (on_slope <= 1) & (setup.start[:, 3] < setup.upper[:, 3]) & (self.variation > 0)
+        creeping = (on_slope <= 1) & (setup.lower[:, 3] < setup.upper[:, 3]) & (self.variation > 0)
         if len(curves := np.flatnonzero(creeping)):
             step, part, distance = take(setup, curves), means.take(curves), distance[means.rows_of(curves)]
             nearest = part.max(part.x, abs(distance) == part.spread(part.min(abs(distance))))
@@ -147,8 +153,17 @@ class LeastSquares:
             step.start[:, 2], step.start[:, 3] = nearest + (step.start[:, 2] - nearest) * shrink, step.upper[:, 3]
             step.lower[:, 3] = step.upper[:, 3]
             sharp, end = self._solved(curves, step)
-            keep_better((setup, found), curves, (sharp._replace(lower=setup.lower[curves]), end), -1e-6)
+            self._centre(part, sharp.start)
+            _keep_better((setup, found), curves, (sharp._replace(lower=setup.lower[curves]), end), -1e-6)
         return setup, found
+
+    def _centre(self, part: Assays, start: np.ndarray) -> None:
+        """A step that touches no dose fits as well anywhere between two, and is put halfway."""
+        beyond = part.x - part.spread(start[:, 2])
+        low, high = part.max(part.x, beyond < 0), part.min(part.x, beyond >= 0)
+        reach = part.min(abs(beyond)) * np.exp(start[:, 3]) / self.curve.link.relative_width
+        loose = (reach > _UNTOUCHED) & np.isfinite(low + high) & (not self.settings.constrains("ED50"))
+        start[loose, 2] = (low + high)[loose] / 2
 
     def turned(self, setup: Setup, which: np.ndarray) -> Setup:
         """The same curves, `which` of them with the other sign and their plateaus swapped."""
@@ -162,5 +177,5 @@ class LeastSquares:
         if len(curves := np.flatnonzero(wrong & (least < 0 < most))):
             other, end = self._solved(curves, take(self.turned(setup, wrong), curves))
             end.value[end.point[:, 1] < end.point[:, 0]] = np.inf
-            keep_better((setup, found), curves, (other, end), -1e-6)
+            _keep_better((setup, found), curves, (other, end), -1e-6)
         return setup, found
