@@ -174,9 +174,7 @@ def million(_):
         seconds = run_command(folder, path, "--dose", "dose", "--response", "y", "--group", "curve")
         sizes = (it.stat().st_size / 1e6 for it in (path, Path(folder) / "out" / "estimates.csv"))
         peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
-        print(
-            f"A million curves of 24 points, {next(sizes):.0f} MB of CSV to {next(sizes):.0f} MB: {seconds:.0f} s, {peak:.2f} GB"
-        )
+        print(f"A million curves, {next(sizes):.0f} MB of CSV to {next(sizes):.0f} MB: {seconds:.0f} s, {peak:.2f} GB")
     return peak < 4
 
 

@@ -10,7 +10,18 @@ from ..errors import InputError
 
 _MOST_COMPARED = 12  # curves; for more, the comparisons are left to those who ask
 _MOST_PREDICTIONS = 1_000_000  # rows
-_NOT_FOR_THE_FIT = ("command", "file", "out", "reference", "predictions", "monte_carlo", "sizes", "noise", "seed")
+_NOT_FOR_THE_FIT = (
+    "command",
+    "file",
+    "out",
+    "reference",
+    "predictions",
+    "monte_carlo",
+    "sizes",
+    "noise",
+    "seed",
+    "sample",
+)
 
 
 def _number(text: str) -> float:
@@ -92,6 +103,7 @@ def add_command(commands: Any) -> None:
     add("--monte-carlo", type=int, metavar="N", default=None, help="compare estimators on N simulated repeats")
     add("--sizes", type=int, metavar="N", default=None, help="numbers at each dose to simulate", **several)
     add("--noise", type=_number, metavar="SD", default=None, help="noise levels to simulate", **several)
+    add("--sample", action="store_true", default=False, help="also draw from the posterior, under wide priors")
     add("--seed", type=int, default=0)
     add("--predictions", action="store_true", default=False, help="write predictions.csv even for a huge table")
     add("--out", type=Path, metavar="DIR", default=None, help="default: results/FILE-dose-response")
@@ -131,7 +143,11 @@ def _comparisons(fit: Any, arguments: argparse.Namespace) -> tuple[dict[str, Any
         curve = arguments.reference or fit.ids[0]
         study = compare_estimators(fit, curve=curve, replicates=arguments.monte_carlo, **options)
         files["estimators.csv"] = study.to_frame()
-        parts, printed = [*parts, study], [*printed, str(study)]
+        parts, printed = [*parts, study], [*printed, f"For {curve}: " * (len(fit.ids) > 1) + str(study)]
+    if arguments.sample:
+        posterior = fit.sample(seed=arguments.seed)
+        files |= {"posterior.csv": posterior.to_frame(), "posterior.html": posterior.report()}
+        printed.append(str(posterior))
     return files, parts, printed
 
 
@@ -155,7 +171,7 @@ def run(arguments: argparse.Namespace) -> bool:
             files["predictions.csv"] = fit.predictions()
         else:
             printed.append("The table is huge, so predictions.csv is written only with --predictions.")
-        seed = None if arguments.monte_carlo is None else arguments.seed
+        seed = arguments.seed if arguments.monte_carlo is not None or arguments.sample else None
         summary = {**fit.totals(), "notes": fit.notes, "seed": seed}
         return Outcome(_Shown(fit, printed), files | {"report.html": fit.report(*parts)}, summary)
 

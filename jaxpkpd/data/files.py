@@ -155,7 +155,7 @@ def _read_text(path: Path, content: bytes, wanted: Wanted) -> Cells:
                 body(),
                 sep=r"\s+" if separator == " " else separator,
                 names=range(width),
-                dtype=dict.fromkeys(ids, "category"),
+                dtype=dict.fromkeys(ids, object),  # as categories, 1.1 and 1.10 would be one number
                 na_values={i: [""] if i in ids else MISSING for i in range(width)},
                 keep_default_na=False,
                 skip_blank_lines=False,

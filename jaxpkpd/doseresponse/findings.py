@@ -29,6 +29,7 @@ class Finding(enum.IntEnum):
     BELOW_RANGE = enum.auto()
     ABOVE_RANGE = enum.auto()
     UNBOUNDED = enum.auto()
+    VAGUE = enum.auto()
     NOT_REACHED = enum.auto()
     NO_PLATEAU = enum.auto()
     REVERSED = enum.auto()
@@ -58,6 +59,7 @@ MESSAGES = {
     Finding.BELOW_RANGE: "outside the tested range: below the lowest dose",
     Finding.ABOVE_RANGE: "outside the tested range: above the highest dose",
     Finding.UNBOUNDED: "no finite limits: the slope is not clearly different from 0",
+    Finding.VAGUE: "not determined: its limits reach beyond both ends of the doses",
     Finding.NOT_REACHED: "the curve does not reach this response",
     Finding.NO_PLATEAU: "extrapolated: the doses end before the curve is halfway to this plateau",
     Finding.REVERSED: "the curve runs against the sign of hill; top is below bottom",

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from .analysis import analyse
-from .reading import Columns, read_experiment
+from .layouts import Columns
+from .reading import read_experiment
 from .result import DoseResponse
 from .settings import Settings
 

@@ -78,6 +78,7 @@ class Objective:
     pearson    χ²/2
     line       ½ Σ total × (y − η)², where y is an observed logit and `total` its weight
     squares    RSS/2σ², or (n/2) log RSS if σ is estimated
+    normal     minus the log-likelihood, with σ as a coordinate
     robust     minus the log-likelihood of Student's t
     """
 
@@ -95,7 +96,7 @@ class Objective:
         if self.loss == "line":
             return [self.curve.eta(shape, x), None]
         mean, rest = self.curve.response(shape, sign, x)
-        return [mean, shape.sd if self.loss == "robust" else rest]
+        return [mean, rest if shape.sd is None else shape.sd]
 
     def term(self, y: Array, total: Any, law: Sequence[Any]) -> Term:
         if self.loss == "robust":
@@ -103,6 +104,8 @@ class Objective:
                 model = StudentT(df=ROBUST_DF, additive=1.0)
                 constants = model.law(jnp.zeros(()))[2:]
             return model.term(Measured(y), (*law, *constants))
+        if self.loss == "normal":
+            return Normal(additive=1.0).term(Measured(y), tuple(law))
         if self.loss in ("squares", "line"):
             term, weight = Normal(additive=1.0).term(Measured(y), (law[0], 1.0)), 1.0 if total is None else total
             # Its loss has a constant, beside which the residuals of a close fit would lose their digits.

@@ -1,6 +1,7 @@
 """The charts of a dose-response fit. A screen is shown by its distributions and a choice of its curves."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -65,13 +66,17 @@ def _axis(analysis: Analysis, x: np.ndarray) -> tuple[np.ndarray, float]:
     return np.linspace(low - 0.04 * width, high + 0.04 * width, _GRID), low - _CONTROL_GAP * width
 
 
-def _chart(analysis: Analysis, title: str, layers: list[Layer], has_controls: bool, **more: object) -> Chart:
+def _chart(
+    analysis: Analysis, title: str, layers: list[Layer], has_controls: bool, usual: Any = (), legend: Any = ()
+) -> Chart:
     experiment, log = analysis.experiment, analysis.curve.log_dose
     x_label = ("dose" if analysis.settings.already_log else experiment.dose_name) + " (rings: controls)" * has_controls
     y_label = f"{experiment.response_name}, as a proportion" if analysis.is_quantal else experiment.response_name
     drawn = [it for it in layers if it.kind not in ("band", "guide")]
-    heights = (-0.04, 1.04) if analysis.is_quantal else view_of(*(it.y for it in drawn))
-    return Chart(title, x_label, y_label, layers, view_of(*(it.x for it in drawn), log=log), heights, log, **more)  # type: ignore[arg-type]
+    heights = (-0.04, 1.04) if analysis.is_quantal else view_of(*(it.y for it in drawn if it.kind != "line"), usual)
+    return Chart(
+        title, x_label, y_label, layers, view_of(*(it.x for it in drawn), log=log), heights, log, legend=legend
+    )
 
 
 def _data_layers(analysis: Analysis, x: np.ndarray, y: np.ndarray, left: float, colour: str) -> list[Layer]:
@@ -82,6 +87,10 @@ def _data_layers(analysis: Analysis, x: np.ndarray, y: np.ndarray, left: float, 
 
 def curve_charts(rows: Rows, curves: np.ndarray) -> list[Chart]:
     analysis, charts, ed50 = rows.analysis, [], rows["ED50"]
+    # In a screen, noise should look like noise beside the real effects, unless each curve has a scale of its own.
+    low, high = (
+        np.nanquantile(_evenly(analysis.assays.y, 10**5), [0.02, 0.98]) if len(analysis.ids) > MOST_PANELS else (0, 0)
+    )
     for k in curves:
         x, y = _observed(analysis, k)
         grid, left = _axis(analysis, x)
@@ -94,13 +103,11 @@ def curve_charts(rows: Rows, curves: np.ndarray) -> list[Chart]:
                 Layer("line", limits, np.full(2, middle), ACCENT),
                 Layer("points", ed50.estimate[k : k + 1], middle[None], ACCENT),
             ]
-        verdict = (
-            f"ED50 {ed50.estimate[k]:.3g}" if ed50.finding[k] == Finding.OK else MESSAGES[ed50.finding[k]].split(":")[0]
-        )
-        title = ": ".join(filter(None, (analysis.ids[k], verdict)))
-        charts.append(
-            _chart(analysis, title, layers + _data_layers(analysis, x, y, left, INK), bool(np.isinf(x).any()))
-        )
+        verdict = MESSAGES[ed50.finding[k]].split(":")[0].replace("outside the tested", "out of")
+        title = ": ".join(filter(None, (analysis.ids[k], verdict.replace("ok", f"ED50 {ed50.estimate[k]:.3g}"))))
+        usual = (low, high) if np.ptp(y) > (high - low) / 50 and low <= np.median(y) <= 2 * high - low else ()
+        layers += _data_layers(analysis, x, y, left, INK)
+        charts.append(_chart(analysis, title, layers, bool(np.isinf(x).any()), usual))
     return charts
 
 

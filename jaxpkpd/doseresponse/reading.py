@@ -1,38 +1,23 @@
 """A table, long or with a column for each dose, as checked assays."""
 
 import dataclasses
-import os
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..data.files import Cells, Wanted, clean_name
-from ..data.source import as_table, open_cells
+from ..data.files import Cells, clean_name
 from ..data.table import Table
 from ..errors import DataError, InputError, listed
 from .assays import Assays
-from .cells import is_dose, note_case_twins, read_doses, read_groups, read_responses
-from .settings import Settings, is_number
+from .cells import note_case_twins
+from .layouts import Columns, Entries, read_long, read_wide
+from .settings import Settings
 
 _LOG_BASES = {"log10": 10.0, "log2": 2.0, "ln": np.e}
 _SAYS_PERCENT = re.compile(r"(?i)%|percent|(?<![a-z])pct")
 _SAYS_TOTAL = ("n", "total", "exposed", "tested", "treated")
-
-
-class Columns(NamedTuple):
-    """What to read. Without `dose` and `response`, the header holds the doses."""
-
-    dose: str | None = None
-    response: str | None = None
-    total: str | int | None = None
-    group: str | Sequence[str] | None = None
-    where: str | None = None
-    percent: bool = False
-    decimal: str | None = None
-    sheet: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,121 +37,7 @@ class Experiment:
         return dataclasses.replace(self, **part, order=None, labels=self.labels[curves])
 
 
-class _Rows(NamedTuple):
-    """One entry for each observation, or for each cell of a wide table."""
-
-    curve: np.ndarray
-    dose: np.ndarray
-    is_control: np.ndarray | None  # by name
-    y: np.ndarray
-    is_percent: np.ndarray | None
-    total: np.ndarray | None
-    refuse: Callable[[np.ndarray, str, str], None]  # the wrong entries, which column, and the cause
-
-
-def _table(cells: Cells, origin: str, columns: Columns, needed: Sequence[str]) -> Table:
-    """Without blank rows, a row of units, or the rows that `where` excludes."""
-    wanted, names = {name.lower() for name in needed}, cells.frame.columns.str.lower()
-    table = as_table(cells, origin, [name for name in names[names.duplicated()] if name not in wanted], columns.decimal)
-    blank = np.ones(len(table), bool)
-    for name in needed:
-        if (blank := blank & table.column(name).isna().to_numpy()).sum() == 0:
-            break
-    if columns.dose and (~blank).sum() > 1:
-        first = [str(table.column(name).iloc[blank.argmin()]).strip() for name in needed[:2]]
-        blank[blank.argmin()] = not any(is_dose(it) or re.match(r"[-+−<>]?[.,]?\d(?!/)", it) for it in first) and (
-            first != ["nan", "nan"] or table.is_numeric(needed[0])
-        )
-    table = table.keep(~blank)
-    if not len(table):
-        raise DataError(f"{origin}: it has no rows")
-    if columns.where is not None and not len(table := table.keep(table.where(columns.where))):
-        raise DataError(f"{origin}: no row meets the condition {columns.where!r}")
-    return table
-
-
-def _totals(table: Table, total: str | int | None) -> np.ndarray | None:
-    if isinstance(total, str) and (total in table or not total.isdecimal()):
-        return table.numbers(total)
-    return None if total is None else np.full(len(table), float(total))
-
-
-def _long(source: Any, columns: Columns, groups: list[str], notes: list[str]) -> tuple[_Rows, np.ndarray, Table, Cells]:
-    dose, response = clean_name(columns.dose), clean_name(columns.response)
-    names = {"dose": dose, "response": response, "total": clean_name(columns.total)}
-    if len({name.lower() for name in (*names.values(), *groups)}) < 3 + len(groups):
-        raise InputError("dose, response, total and group must be different columns")
-    known = {name.lower() for name in (*names.values(), *groups)}
-    wanted = Wanted(dose.lower(), known, [name.lower() for name in groups], "give the name of the column of doses")
-    cells, origin = open_cells(source, wanted, columns.sheet)
-    table = _table(cells, origin, columns, [dose, response])
-    curve, labels = read_groups(table, groups)
-    total = _totals(table, columns.total if is_number(columns.total) else names["total"] or None)
-
-    def refuse(wrong: np.ndarray, role: str, cause: str) -> None:
-        table.refuse(wrong, names[role], cause)
-
-    rows = _Rows(curve, *read_doses(table, dose, notes), *read_responses(table, response, notes), total, refuse)
-    return rows, labels, table, cells
-
-
-def _wide(source: Any, columns: Columns, groups: list[str], notes: list[str]) -> tuple[_Rows, np.ndarray, Table, Cells]:
-    advice = "name the columns of a long table with dose and response"
-    cells, origin = open_cells(source, Wanted("three doses or more", (), (), advice, is_dose), columns.sheet)
-    header = list(cells.frame.columns)
-    at = [i for i, name in enumerate(header) if is_dose(name) and name not in groups]
-    if len(at) < 3:
-        raise DataError(f"{origin}: its columns are {listed(header)}, which are not doses; {advice}")
-    if not isinstance(source, str | os.PathLike) and (
-        odd := [it for it in header if re.fullmatch(r"\d+\.\d+\.\d+", it)]
-    ):
-        raise DataError(
-            f'{origin}: pandas has renamed a repeated dose to "{odd[0]}"; give the path of the file instead'
-        )
-    keys = [f"\0{i}" if i in at else name or "curve" * (i == 0) for i, name in enumerate(header)]  # doses may repeat
-    table = _table(cells._replace(frame=cells.frame.set_axis(keys, axis=1)), origin, columns, [keys[i] for i in at])
-    table = dataclasses.replace(table, spellings=table.spellings | {keys[i]: header[i] for i in at})
-    if any(re.fullmatch(r"\d+,\d{1,2}|0,\d+|\d+,\d{4,}", header[i].split(" ")[0]) for i in at):
-        table = dataclasses.replace(table, stated_decimal=columns.decimal or ",")
-    heads = pd.DataFrame({"dose": [header[i] for i in at]}, ["of the header"] * len(at))
-    heads = Table(heads, {"dose": "names"}, origin, table.separator, table.stated_decimal)
-    dose, is_control = read_doses(heads, "dose", notes)
-
-    if not groups:  # the first column names the curves, with as many more as it takes to tell the rows apart
-        groups = [key for key in keys[: at[0]] if key and key != columns.total]
-        groups = groups[:1] if groups and table.column(groups[0]).is_unique else groups
-    curve, labels = read_groups(table, groups)
-    if not groups and len(table) > 1:
-        curve, labels = np.arange(len(table), dtype=np.int32), table.frame.index.to_numpy()
-        notes.append("No column names the curves, so each row is one, named by its number.")
-    if stray := [it for it in keys[at[0] : at[-1]] if it[:1] not in ("", "\0") and it not in groups]:
-        raise DataError(f'{origin}: the column "{stray[0]}" stands among the doses but is not one; rename or move it')
-    read = [read_responses(table, keys[i], notes) for i in at]
-    signs = (
-        None if all(it is None for _, it in read) else [np.zeros(len(y), bool) if it is None else it for y, it in read]
-    )
-    total = _totals(table, columns.total)
-
-    def refuse(wrong: np.ndarray, role: str, cause: str) -> None:
-        if wrong.any():
-            column = int(wrong.argmax()) % len(at)
-            if role == "dose":
-                heads.refuse(np.arange(len(at)) == column, "dose", cause)
-            table.refuse(wrong[column :: len(at)], str(columns.total) if role == "total" else keys[at[column]], cause)
-
-    rows = _Rows(
-        curve.repeat(len(at)),
-        np.tile(dose, len(table)),
-        None if is_control is None else np.tile(is_control, len(table)),
-        np.column_stack([y for y, _ in read]).ravel(),
-        None if signs is None else np.column_stack(signs).ravel(),
-        None if total is None else total.repeat(len(at)),
-        refuse,
-    )
-    return rows, labels, table, cells
-
-
-def _doses(rows: _Rows, present: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+def _doses(rows: Entries, present: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     """The doses, and x."""
     dose = rows.dose
     rows.refuse(np.isnan(dose) & present, "dose", "the dose is missing; write it in every row, and 0 for a control")
@@ -181,7 +52,7 @@ def _doses(rows: _Rows, present: np.ndarray, settings: Settings) -> tuple[np.nda
     return dose, np.log(dose)
 
 
-def _counts(rows: _Rows, present: np.ndarray, columns: Columns) -> np.ndarray:
+def _counts(rows: Entries, present: np.ndarray, columns: Columns) -> np.ndarray:
     y, total, refuse = rows.y, rows.total, rows.refuse
     assert total is not None
     refuse(np.isnan(total) & present, "total", "the total is missing")
@@ -202,7 +73,7 @@ def _counts(rows: _Rows, present: np.ndarray, columns: Columns) -> np.ndarray:
     return y.round()
 
 
-def _responses(rows: _Rows, present: np.ndarray, columns: Columns, settings: Settings) -> tuple[str, Any, Any]:
+def _responses(rows: Entries, present: np.ndarray, columns: Columns, settings: Settings) -> tuple[str, Any, Any]:
     """The kind of data, the responses, and the totals."""
     if rows.total is not None:
         if settings.asks_for_continuous:
@@ -275,7 +146,7 @@ def read_experiment(source: Any, columns: Columns, settings: Settings) -> Experi
         raise InputError(f'decimal must be "." or ",", not {columns.decimal!r}')
     groups = [columns.group] if isinstance(columns.group, str) else list(columns.group or ())
     notes: list[str] = []
-    read = _wide if columns.dose is None else _long
+    read = read_wide if columns.dose is None else read_long
     rows, labels, table, cells = read(source, columns, [clean_name(name) for name in groups], notes)
     present = ~np.isnan(rows.y)
     if rows.total is not None:

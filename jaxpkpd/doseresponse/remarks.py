@@ -35,7 +35,8 @@ def heading(analysis: Analysis) -> str:
 def _about(analysis: Analysis, curves: np.ndarray, row: str = "") -> str:
     """The start of a sentence about some curves."""
     ids = analysis.ids[np.flatnonzero(curves)]
-    who = "" if len(curves) == 1 or not len(ids) else "all curves" if curves.all() else listed(ids, _MOST_SINGLED_OUT)
+    who = listed(ids) if len(ids) <= _MOST_SINGLED_OUT else f"{len(ids):,} curves, such as {ids[0]}"
+    who = "" if len(curves) == 1 else "all curves" if curves.all() else who
     return f"{subject}: " if (subject := " of ".join(filter(None, (row, who)))) else ""
 
 
@@ -75,7 +76,7 @@ def warnings(rows: Rows) -> list[str]:
             messages = in_words(analysis, finding[curves], curves)
             said += [_about(analysis, np.arange(len(finding)) == k) + it for k, it in zip(curves, messages)]
         else:
-            said.append(_about(analysis, finding == code) + MESSAGES[code].format("as its row says"))
+            said.append(_about(analysis, finding == code) + MESSAGES[code].format("within the limits in its row"))
     if (left_out := _controls(analysis)[2]).any():
         text = "the controls are left out: their response is impossible without a natural response or plateau"
         said.append(_about(analysis, left_out) + text)

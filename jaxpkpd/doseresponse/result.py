@@ -1,7 +1,7 @@
 """The result of `fit_dose_response`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -101,6 +101,17 @@ class DoseResponse:
     def compare_groups(self, reference: str | None = None) -> comparing.GroupComparison:
         """Tests of parallel curves and of equal ED50s, and potencies relative to `reference`, by default the first."""
         return comparing.compare_groups(self.analysis, reference)
+
+    def sample(self, priors: Mapping[str, Any] | None = None, **options: Any) -> Any:
+        """A `Posterior` of each curve that has a fit. `options` are `sampler`, `chains`, `ess`, `seed` and their like.
+
+        `priors` are by name, such as `{"ED50": LogNormalPrior(5, 1)}`; one of `slope` or `hill` is for its size.
+        """
+        from ..posterior.draws import Sampling
+        from .posterior import sample_curves
+
+        named = {canonical(name): prior for name, prior in (priors or {}).items()}
+        return sample_curves(self.analysis, named, Sampling(**options))
 
     def totals(self) -> dict[str, float]:
         """`log_likelihood`, `ofv`, `aic`, `parameters` and `observations` over the curves that were fitted."""

@@ -138,6 +138,7 @@ class Rows:
             Finding.BELOW_RANGE: row.estimate < low - slack,
             Finding.ABOVE_RANGE: row.estimate > high + slack,
             Finding.UNBOUNDED: np.isinf(row.lower) | np.isinf(row.upper),
+            Finding.VAGUE: (row.lower < low) & (row.upper > high) & (not self.analysis.is_quantal),
         }
         return row.found(cases)
 

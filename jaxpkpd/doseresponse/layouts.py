@@ -1,0 +1,159 @@
+"""The two layouts of a table, long and with a column for each dose, as one list of entries."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..data.files import Cells, Wanted, clean_name
+from ..data.source import as_table, open_cells
+from ..data.table import Table
+from ..errors import DataError, InputError, listed
+from .cells import is_dose, read_doses, read_groups, read_responses
+from .settings import is_number
+
+
+class Columns(NamedTuple):
+    """What to read. Without `dose` and `response`, the header holds the doses."""
+
+    dose: str | None = None
+    response: str | None = None
+    total: str | int | None = None
+    group: str | Sequence[str] | None = None
+    where: str | None = None
+    percent: bool = False
+    decimal: str | None = None
+    sheet: str | None = None
+
+
+class Entries(NamedTuple):
+    """One entry for each observation, or for each cell of a wide table."""
+
+    curve: np.ndarray
+    dose: np.ndarray
+    is_control: np.ndarray | None  # by name
+    y: np.ndarray
+    is_percent: np.ndarray | None
+    total: np.ndarray | None
+    refuse: Callable[[np.ndarray, str, str], None]  # the wrong entries, which column, and the cause
+
+
+def _table(cells: Cells, origin: str, columns: Columns, needed: Sequence[str]) -> Table:
+    """Without blank rows, a row of units, or the rows that `where` excludes."""
+    wanted, names = {name.lower() for name in needed}, cells.frame.columns.str.lower()
+    table = as_table(cells, origin, [name for name in names[names.duplicated()] if name not in wanted], columns.decimal)
+    blank = np.ones(len(table), bool)
+    for name in needed:
+        if (blank := blank & table.column(name).isna().to_numpy()).sum() == 0:
+            break
+    if columns.dose and (~blank).sum() > 1:
+        first = [str(table.column(name).iloc[blank.argmin()]).strip() for name in needed[:2]]
+        blank[blank.argmin()] = not any(is_dose(it) or re.match(r"[-+−<>]?[.,]?\d(?!/)", it) for it in first) and (
+            first != ["nan", "nan"] or table.is_numeric(needed[0])
+        )
+    table = table.keep(~blank)
+    if not len(table):
+        raise DataError(f"{origin}: it has no rows")
+    if columns.where is not None and not len(table := table.keep(table.where(columns.where))):
+        raise DataError(f"{origin}: no row meets the condition {columns.where!r}")
+    return table
+
+
+def _totals(table: Table, total: str | int | None) -> np.ndarray | None:
+    if isinstance(total, str) and (total in table or not total.isdecimal()):
+        return table.numbers(total)
+    return None if total is None else np.full(len(table), float(total))
+
+
+def read_long(
+    source: Any, columns: Columns, groups: list[str], notes: list[str]
+) -> tuple[Entries, np.ndarray, Table, Cells]:
+    dose, response = clean_name(columns.dose), clean_name(columns.response)
+    names = {"dose": dose, "response": response, "total": clean_name(columns.total)}
+    if len({name.lower() for name in (*names.values(), *groups)}) < 3 + len(groups):
+        raise InputError("dose, response, total and group must be different columns")
+    known = {name.lower() for name in (*names.values(), *groups)}
+    wanted = Wanted(dose.lower(), known, [name.lower() for name in groups], "give the name of the column of doses")
+    cells, origin = open_cells(source, wanted, columns.sheet)
+    table = _table(cells, origin, columns, [dose, response])
+    curve, labels = read_groups(table, groups)
+    total = _totals(table, columns.total if is_number(columns.total) else names["total"] or None)
+
+    def refuse(wrong: np.ndarray, role: str, cause: str) -> None:
+        table.refuse(wrong, names[role], cause)
+
+    rows = Entries(curve, *read_doses(table, dose, notes), *read_responses(table, response, notes), total, refuse)
+    return rows, labels, table, cells
+
+
+def _header_doses(table: Table, texts: list[str], notes: list[str]) -> tuple[Table, np.ndarray, np.ndarray | None]:
+    """The header as a table of its own, the doses in it, and which are controls by name."""
+    frame = pd.DataFrame({"dose": texts}, [f"of the header (dose {i + 1})" for i in range(len(texts))])
+    heads = Table(frame, {"dose": "names"}, table.source, table.separator, table.stated_decimal)
+    return heads, *read_doses(heads, "dose", notes)
+
+
+def _wide_curves(
+    table: Table, groups: list[str], leading: list[str], notes: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """By default the first column names the curves; if it repeats itself, all the `leading` columns do."""
+    if not groups and not leading and len(table) > 1:
+        notes.append("No column names the curves, so each row is one, named by its number.")
+        return np.arange(len(table), dtype=np.int32), table.frame.index.to_numpy()
+    if not groups and leading:
+        groups = leading[:1] if table.column(leading[0]).is_unique else leading
+    curve, labels = read_groups(table, groups)
+    if len(labels) < len(table):
+        notes.append("Rows with the same name are replicates of one curve.")
+    return curve, labels
+
+
+def read_wide(
+    source: Any, columns: Columns, groups: list[str], notes: list[str]
+) -> tuple[Entries, np.ndarray, Table, Cells]:
+    advice = "name the columns of a long table with dose and response"
+    cells, origin = open_cells(source, Wanted("three doses or more", (), (), advice, is_dose), columns.sheet)
+    header, named = list(cells.frame.columns), {name.lower() for name in (*groups, clean_name(columns.total))}
+    at = [i for i, name in enumerate(header) if is_dose(name) and name not in groups]
+    if len(at) < 3:
+        raise DataError(f"{origin}: its columns are {listed(header)}, which are not doses; {advice}")
+    if not isinstance(source, str | os.PathLike) and (
+        odd := [name for name in header if re.fullmatch(r"\d+\.\d+\.\d+|\d.*[^\d.]\.\d+", name)]
+    ):
+        raise DataError(f'{origin}: pandas has renamed a repeated dose to "{odd[0]}"; give the path of the file')
+    if stray := [header[i] for i in range(at[0], at[-1]) if i not in at and header[i].lower() not in named | {""}]:
+        raise DataError(f'{origin}: the column "{stray[0]}" stands among the doses but is not one; rename or move it')
+    keys = [f"\0{i}" if i in at else name or "curve" * (i == 0) for i, name in enumerate(header)]  # doses may repeat
+    table = _table(cells._replace(frame=cells.frame.set_axis(keys, axis=1)), origin, columns, [keys[i] for i in at])
+    commas = any(re.match(r"(\d+,\d{1,2}|0,\d+|\d+,\d{4,})(?!\d)", header[i]) for i in at)
+    spellings = table.spellings | {keys[i]: header[i] for i in at}
+    table = dataclasses.replace(table, spellings=spellings, stated_decimal=columns.decimal or ("," if commas else None))
+    heads, dose, is_control = _header_doses(table, [header[i] for i in at], notes)
+    curve, labels = _wide_curves(
+        table, groups, [key for key in keys[: at[0]] if key.lower() not in named | {""}], notes
+    )
+    responses, signs = zip(*(read_responses(table, keys[i], notes) for i in at))
+    signs = tuple(np.zeros(len(table), bool) if it is None else it for it in signs)
+    total = _totals(table, columns.total)
+
+    def refuse(wrong: np.ndarray, role: str, cause: str) -> None:
+        if wrong.any():
+            column = int(wrong.argmax()) % len(at)
+            if role == "dose":
+                heads.refuse(np.arange(len(at)) == column, "dose", cause)
+            table.refuse(wrong[column :: len(at)], str(columns.total) if role == "total" else keys[at[column]], cause)
+
+    entries = Entries(
+        curve.repeat(len(at)),
+        np.tile(dose, len(table)),
+        None if is_control is None else np.tile(is_control, len(table)),
+        np.column_stack(responses).ravel(),
+        np.column_stack(signs).ravel(),
+        None if total is None else total.repeat(len(at)),
+        refuse,
+    )
+    return entries, labels, table, cells
