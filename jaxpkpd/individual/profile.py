@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 from jax import Array
@@ -202,7 +203,7 @@ class _Search(LimitSearch):
         coordinate = self.origin[k] + self.sign[k] * x
         if self.is_constant:
             return coordinate
-        space = type(self.fit.space)(*(it[self.subject[k], self.entry[k]] for it in self.fit.space[:-1]))
+        space = jax.tree.map(lambda it: it[self.subject[k], self.entry[k]], self.fit.space)
         return space.natural(np.clip(coordinate, space.lower, space.upper))[0]
 
     def fit_at(self, k: np.ndarray, x: np.ndarray, inner: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
