@@ -68,22 +68,26 @@ def turnover(y, p):
     return [-ka * y[0], ka * y[0] - CL * cp, kout * (R0 * (1 - cp / (IC50 + cp)) - y[2])]
 
 
-def plain_diffrax(parameters):
-    def solve(p):
-        return diffrax.diffeqsolve(
-            diffrax.ODETerm(lambda t, y, p: jnp.stack(turnover(y, p))),
-            diffrax.Tsit5(),
-            0.0,
-            W1_TIMES[-1],
-            0.1,
-            jnp.array([100.0, 0.0, p[3]]),
-            p,
-            saveat=diffrax.SaveAt(ts=W1_TIMES),
-            stepsize_controller=diffrax.PIDController(1e-6, 1e-8),
-        ).ys[:, 2]
+def diffeqsolve_turnover(p, **options):
+    return diffrax.diffeqsolve(
+        diffrax.ODETerm(lambda t, y, p: jnp.stack(turnover(y, p))),
+        diffrax.Tsit5(),
+        0.0,
+        W1_TIMES[-1],
+        0.1,
+        jnp.array([100.0, 0.0, p[3]]),
+        p,
+        saveat=diffrax.SaveAt(ts=W1_TIMES),
+        stepsize_controller=diffrax.PIDController(1e-6, 1e-8),
+        **options,
+    ).ys
 
-    in_chunks = jax.jit(lambda rows: jax.lax.map(solve, rows, batch_size=256))  # faster than one wide vmap
-    return timed(in_chunks, parameters, repeats=2)
+
+def plain_diffrax(parameters):
+    def in_chunks(rows):  # faster than one wide vmap
+        return jax.lax.map(lambda p: diffeqsolve_turnover(p)[:, 2], rows, batch_size=256)
+
+    return timed(jax.jit(in_chunks), parameters, repeats=2)
 
 
 def casadi_fits(values):

@@ -31,6 +31,9 @@ if TYPE_CHECKING:
     from .individual.simulate import Simulation as Simulation
     from .individual.simulate import simulate as simulate
     from .individual.virtual import virtual_population as virtual_population
+    from .inputs.estimate import estimate_input as estimate_input
+    from .inputs.result import InputEstimate as InputEstimate
+    from .inputs.settings import Input as Input
     from .model.base import Covariates as Covariates
     from .model.base import Dosing as Dosing
     from .model.base import Model as Model
@@ -78,6 +81,9 @@ _HOMES = {
     "individual.result": ("Fit",),
     "individual.simulate": ("Simulation", "simulate"),
     "individual.virtual": ("virtual_population",),
+    "inputs.estimate": ("estimate_input",),
+    "inputs.result": ("InputEstimate",),
+    "inputs.settings": ("Input",),
     "model.base": ("Covariates", "Dosing", "Model"),
     "model.equations": ("from_equations",),
     "model.library": ("library",),

@@ -40,6 +40,7 @@ class Status(enum.IntEnum):
     TOO_FEW_OBSERVATIONS = enum.auto()
     SD_COLLAPSED = enum.auto()
     ANOTHER_SUBJECT_FAILED = enum.auto()
+    BEYOND_BOUNDS = enum.auto()
 
     @property
     def message(self) -> str:
@@ -81,6 +82,7 @@ _MESSAGES = {
     Status.NO_OBSERVATIONS: "failed: no observations",
     Status.TOO_FEW_OBSERVATIONS: "failed: too few observations to estimate an error SD; fix or share it",
     Status.SD_COLLAPSED: "failed: an error SD collapsed to 0, so the likelihood has no maximum; fix or share it",
+    Status.BEYOND_BOUNDS: "failed: no input was found that keeps within the bounds",
     Status.ANOTHER_SUBJECT_FAILED: "failed: it shares parameters with a subject that failed",
 }
 

@@ -131,7 +131,7 @@ def test_nothing_computed_is_status_one_and_no_folder(capsys):
         ("shared = true", "shraed = true", 'in parameters.V; did you mean "shared"'),
         ("0.02", '"0.02"', "parameters.CLkg must be a number or a table"),
         ("0.02", "nan", "CLkg needs a finite value"),
-        ("0.02", "{ value = 1, prior = { normal = [1] } }", "two numbers"),
+        ("0.02", "{ value = 1, prior = { normal = [1] } }", "write one prior"),
         ("0.02", "= 2", "line 6"),
         ("central / V", "central / / V", "[model]: equations, line 1"),
         ("value = 0.2,", "value = -0.2,", "[observations]: cp: neither the value of additive"),

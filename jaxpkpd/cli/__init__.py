@@ -18,6 +18,7 @@ _WITH_A_CONFIG = {
     "simulate": "solve a model for every subject",
     "fit": "estimate a model's parameters",
     "sample": "draw from the posterior of a model's parameters",
+    "deconvolve": "estimate the unknown input that drove a model",
 }
 
 

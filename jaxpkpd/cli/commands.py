@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from ..config.load import Config, load
@@ -72,7 +73,28 @@ def _sample(config: Config, cores: int | None) -> Outcome:
     return Outcome(result, files, summary | {"seed": result.settings.seed, "sampling": vars(result.settings)})
 
 
+def _deconvolve(config: Config, cores: int | None) -> Outcome:
+    from ..inputs.estimate import estimate_input
+
+    options = config.settings.get("deconvolve", {}) | config.settings.get("sample", {})
+    model, observe, inputs, save = config.model(), config.observe(), config.inputs(), options.pop("save_draws", False)
+    solver = config.solver() if "solver" in config.settings else None
+    result = estimate_input(model, config.data(), observe=observe, inputs=inputs, solver=solver, cores=cores, **options)
+    if failed(result.status).all():
+        return Outcome(result, {}, {})
+    files = {"inputs.csv": result.inputs(), "estimates.csv": result.to_frame(), "predictions.csv": result.predictions()}
+    files |= {"report.html": result.report()} | ({"sweep.csv": result.sweep()} if result.sweeps else {})
+    if posterior := result.posterior:
+        files |= {"diagnostics.csv": posterior.diagnostics(), "runs.csv": posterior.runs()}
+        files |= {"draws.csv": posterior.draws_frame()} if save else {}
+    totals = {name: float(np.nansum(getattr(result, name))) for name in ("log_likelihood", "ofv", "log_evidence")}
+    return Outcome(result, files, totals | {"uncertainty": result.uncertainty, "seed": options.get("seed", 0)})
+
+
 def run(command: str, config_path: Path, data_path: Path | None, out: Path, cores: int | None) -> bool:
     """Returns whether anything could be computed."""
-    config, analyse = load(config_path, data_path), {"simulate": _simulate, "fit": _fit, "sample": _sample}[command]
+    config, analyse = (
+        load(config_path, data_path),
+        {"simulate": _simulate, "fit": _fit, "sample": _sample, "deconvolve": _deconvolve}[command],
+    )
     return deliver(command, lambda: analyse(config, cores), config.settings, config.data_path, out)

@@ -14,6 +14,7 @@ from ..data.read import read_data
 from ..data.records import Dose
 from ..data.study import study
 from ..errors import InputError, suggest
+from ..inputs.settings import Input
 from ..model.base import Model
 from ..model.equations import from_equations
 from ..model.library import library
@@ -105,6 +106,10 @@ class Config:
                 raise InputError('there is nothing to work on: set data = "...", pass --data, or give times here')
             return study(_times(section.pop("times")), doses, **section)
 
+    def inputs(self) -> dict[str, Input]:
+        with self._section("inputs", required=True) as section:
+            return {name: _input(name, given) for name, given in section.items()}
+
     def solver(self) -> Solver:
         with self._section("solver") as section:
             return Solver(**section)
@@ -174,6 +179,13 @@ def _observation(output: str, given: dict[str, Any]) -> Observation:
         )
     except InputError as error:
         raise InputError(f"{output}: {error}") from None
+
+
+def _input(name: str, given: dict[str, Any]) -> Input:
+    try:
+        return Input(**given)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def _times(given: Any) -> Any:

@@ -55,6 +55,17 @@ SCHEMA = {
     },
     "solver": {"way": str, "rtol": float, "atol": float, "max_steps": int},
     "simulate": {"outputs": [str], "exposure": [str], "variability": bool, "noise": bool, "seed": int},
+    "inputs": Each(
+        {
+            **dict.fromkeys(("dose", "weight"), NUMBER_OR_COLUMN),
+            **dict.fromkeys(("where", "basis", "prior", "scale"), str),
+            **{key: [float] for key in ("span", "breakpoints", "weight_prior")},
+            **dict.fromkeys(("length", "lower", "upper", "start"), float),
+            **dict.fromkeys(("size", "degree"), int),
+            "shared_weight": bool,
+        }
+    ),
+    "deconvolve": {"uncertainty": str, "method": str, "bounds": Each([float]), "replicates": int},
     "sample": {
         "sampler": str,
         **dict.fromkeys(("chains", "draws", "warmup", "max_iterations", "seed"), int),

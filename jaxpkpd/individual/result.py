@@ -21,6 +21,7 @@ from ..objective.continuous import HALF_LOG_2PI, Continuous
 from ..objective.counts import Binomial
 from ..objective.observation import Measured, Observation, count_values
 from ..objective.space import LINEAR, LOG, LOGIT, Space
+from ..report.page import as_text, overview
 from ..report.tables import in_file_order, messages, require_one_data_set, summary_tables
 from ..status import Status, failed
 from .entries import Entries, by_entry, representative
@@ -56,6 +57,13 @@ def observed_values(measured: Sequence[Measured], observations: Iterable[Observa
     """Each output's values on the scale of its prediction: a binomial count is a proportion."""
     pairs = zip(measured, observations)
     return [np.asarray(it.value / it.extra if isinstance(model, Binomial) else it.value) for it, model in pairs]
+
+
+def ofv_of(log_likelihood: Any, measured: Sequence[Measured], observations: Iterable[Observation]) -> Any:
+    xp, pairs = namespace(measured), zip(measured, observations)
+    densities = (it for it, model in pairs if isinstance(model, Continuous))
+    exact = (~xp.isnan(it.value) & (True if it.censoring is None else it.censoring == 0) for it in densities)
+    return -2 * (log_likelihood + HALF_LOG_2PI * sum(mask.sum(axis=-1) for mask in exact))
 
 
 def quantile(level: float) -> float:
@@ -175,10 +183,7 @@ class Fit(eqx.Module):
     @property
     def ofv(self) -> Any:
         """Each subject's −2 × log-likelihood without the 2π terms, as NONMEM prints it."""
-        xp, pairs = namespace(self.measured), zip(self.measured, self.observations)
-        densities = (it for it, model in pairs if isinstance(model, Continuous))
-        exact = (~xp.isnan(it.value) & (True if it.censoring is None else it.censoring == 0) for it in densities)
-        return -2 * (self.log_likelihood + HALF_LOG_2PI * sum(mask.sum(axis=-1) for mask in exact))
+        return ofv_of(self.log_likelihood, self.measured, self.observations)
 
     def totals(self) -> dict[str, float]:
         """`log_likelihood`, `ofv`, `aic`, `bic`, `parameters` and `observations` over the subjects that were fitted."""
@@ -337,15 +342,9 @@ class Fit(eqx.Module):
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.status) > 1:
             return f"Fit ({self.description.settings.method}, {self.way})"
-        shown = (
-            it.to_string(index=False, float_format="{:.4g}".format, max_rows=60)
-            for it in summary_tables(self.to_frame())
-        )
-        return "\n".join([self.heading(), *shown, *(f"! {warning}" for warning in self.warnings)])
+        return as_text(self.heading(), summary_tables(self.to_frame()), self.warnings)
 
     def _repr_html_(self) -> str | None:
-        from ..report.page import overview
-
         return (
             None
             if np.ndim(self.status) > 1

@@ -119,7 +119,7 @@ class Likelihood:
 
         def add(loss: Array, row: Any) -> tuple[Array, None]:
             for model, law, data in zip(self.models(values), *row):
-                present, data = _filled(data)
+                present, data = filled(data)
                 loss += jnp.where(present, model.term(data, law).loss, 0.0)
             return loss, None
 
@@ -175,7 +175,7 @@ class Likelihood:
 
         def add(sums: Any, model: Observation, row: Any, least: Array | None) -> Any:
             (value, gradient, fisher, noise, pressure), (law, rows, data) = sums, row
-            present, data = _filled(data)
+            present, data = filled(data)
             term, magnitude = model.term(data, law), model.size(data, law)
             if (score := chain(term.slopes, rows)) is not None:
                 gradient += score
@@ -199,7 +199,7 @@ class Likelihood:
         return Evaluation(value, gradient, fisher, noise, pressure > 0, jnp.int32(Status.OK))
 
 
-def _filled(data: Measured) -> tuple[Array, Measured]:
+def filled(data: Measured) -> tuple[Array, Measured]:
     """Whether there is a value, and the data with a harmless one if not: a NaN would reach reverse-mode gradients."""
     present = ~jnp.isnan(data.value)
     value, extra = jax.tree.map(lambda it: jnp.where(present, it, 1.0), (data.value, data.extra))

@@ -7,11 +7,12 @@ evaluation, no subject waits in another's line search, and whoever runs it choos
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import dot, select, sweep
+from ..arrays import dot, outer, select, sweep
 from ..errors import InputError
 from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR, Space
@@ -19,6 +20,7 @@ from ..status import Status, first_of
 
 LONGEST_LOG_STEP = 2.0
 _RIDGE = 1e-12  # relative; it keeps a flat direction solvable
+_MOST_SWEPT = 16  # entries
 _MOST_REJECTIONS = 25  # in a row
 
 
@@ -51,6 +53,12 @@ class Move(NamedTuple):
 
 def solve_free(matrix: Array, vector: Array, free: Array) -> tuple[Array, Array]:
     """matrix⁻¹ vector over the `free` entries, and whether the matrix is positive definite there."""
+    if len(vector) > _MOST_SWEPT:  # LAPACK is then faster, though it keeps the search out of one kernel
+        free &= diagonal(matrix) != 0  # an entry that has no effect stays where it is
+        root = jnp.linalg.cholesky(jnp.where(outer(free, free), matrix, np.eye(len(vector))))
+        solution = jax.scipy.linalg.cho_solve((root, True), jnp.where(free, vector, 0.0))
+        positive = jnp.all(jnp.isfinite(solution))
+        return jnp.where(positive, solution, 0.0), positive
     swept, pivoted = sweep(jnp.concatenate([matrix, vector[:, None]], axis=1), free, 0.0)
     return jnp.where(pivoted, swept[:, -1], 0.0), jnp.all(pivoted == free)
 

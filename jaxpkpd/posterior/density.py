@@ -27,7 +27,7 @@ from ..objective.continuous import Gaussian
 from ..objective.likelihood import Evaluation, Likelihood, Problem
 from ..objective.observation import Observation
 from ..solve.settings import Solver
-from .priors import Priors, priors_of
+from .priors import LOG_SD, Priors, priors_of
 from .target import Target
 
 MOST_ENTRIES = 1_000  # for one subject; the metric is a dense matrix of them
@@ -83,8 +83,8 @@ def entry_settings(study: Study) -> list[Parameter]:
     return [study.parts.settings[i] for i in study.estimated for _ in range(math.prod(study.parts.shape(i)))]
 
 
-def pose(study: Study) -> Posed:
-    """All subjects' arrays, as the driver's arguments."""
+def pose(study: Study, log_sd: float = LOG_SD) -> Posed:
+    """All subjects' arrays, as the driver's arguments. `log_sd` is of the default prior of a positive entry."""
     if study.traced:
         raise InputError("a posterior is set up outside jit, vmap and grad; `posterior_density` then works under them")
     if len(study.shared) > MOST_ENTRIES:
@@ -94,7 +94,7 @@ def pose(study: Study) -> Posed:
     space = study.problem.space
     none = np.zeros_like(space.start)
     bare = space._replace(weight=none, a=none, b=none, c=none, d=None, df=None, mixing=None)
-    priors = priors_of(space, entry_settings(study), study.settings.method == "pooled")
+    priors = priors_of(space, entry_settings(study), study.settings.method == "pooled", log_sd)
     return Posed(study.problem._replace(space=bare), priors)
 
 

@@ -1,22 +1,25 @@
 """What the charts and the report of a posterior show. A large study is represented by a choice of its subjects."""
 
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from ..data.dataset import Data
 from ..errors import listed
 from ..individual.plots import curve_chart
 from ..individual.result import observed_values
-from ..report.charts import ACCENT, CURVE, INK, Chart, Layer, view_of
+from ..objective.observation import Observation
+from ..report.charts import ACCENT, CURVE, INK, SERIES, Chart, Layer, view_of
 from ..report.page import Section, overview, page
 from ..report.tables import summary_tables
 from ..status import Status, failed
 from .priors import LINEAR_DF, LINEAR_SCALE, LOG_SD
 from .result import Posterior
 
-_CHAIN_COLOURS = (CURVE, ACCENT, "#2b8a3e", "#862e9c")
 BANDS = (
     "The line is the median, and the dark band holds the curve with 95% probability. The light one should hold 95% "
     "of new observations."
@@ -34,34 +37,45 @@ def shown_subjects(status: np.ndarray, most: int) -> np.ndarray:
     return np.r_[flagged, others[np.linspace(0, len(others) - 1, most - len(flagged)).astype(int)]]
 
 
+def named(subject: str) -> str:
+    """For a title, which has little room."""
+    return subject if len(subject) > 8 else f"Subject {subject}"
+
+
 def _on_own_scale(values: np.ndarray) -> tuple[np.ndarray, bool]:
     low, high = np.quantile(values, [0.005, 0.995])
     log = bool(values.min() > 0 and high > 5 * low)
     return np.log(values) if log else values, log
 
 
-def band_charts(posterior: Posterior) -> list[Chart]:
-    if (source := posterior.predictive) is None:
-        return []
-    subjects, measured = shown_subjects(posterior.status, _MOST_PANELS // len(source.observe)), source.study.measured
-    if not len(subjects):
-        return []
-    bands = source.bands(subjects, None, 0.95).groupby(["id", "output"], sort=False)
-    outputs = list(zip(source.observe.items(), measured, observed_values(measured, source.observe.values())))
+def curve_charts(
+    bands: pd.DataFrame, data: Data, observe: Mapping[str, Observation], measured: Any, subjects: np.ndarray
+) -> list[Chart]:
+    curves, ids = bands.groupby(["id", "output"], sort=False), data.ids
+    outputs = list(zip(observe.items(), measured, observed_values(measured, observe.values())))
     return [
         curve_chart(
-            f"Subject {who}: {name}",
+            f"{named(ids[i])}: {name}",
             name,
             error,
-            bands.get_group((who, name)),
-            source.data.time[i][present],
+            curves.get_group((ids[i], name)),
+            data.time[i][present],
             observed[i][present],
             np.zeros(present.sum(), bool) if it.censoring is None else it.censoring[i][present] != 0,
         )
-        for i, who in zip(subjects, posterior.ids[subjects])
+        for i in subjects
         for (name, error), it, observed in outputs
         if (present := ~np.isnan(observed[i])).any()
     ]
+
+
+def band_charts(posterior: Posterior) -> list[Chart]:
+    if (source := posterior.predictive) is None or failed(posterior.status).all():
+        return []
+    subjects = shown_subjects(posterior.status, _MOST_PANELS // len(source.observe))
+    return curve_charts(
+        source.bands(subjects, None, 0.95), source.data, source.observe, source.study.measured, subjects
+    )
 
 
 def _varying(posterior: Posterior, subject: int) -> np.ndarray:
@@ -103,7 +117,7 @@ def trace_charts(posterior: Posterior, subject: int) -> list[Chart]:
     kept = np.arange(0, count, 1 + count // 300)
     for j in _varying(posterior, subject):
         chains, (ess, _, rhat) = posterior.values[subject, :4, :, j][:, kept], posterior.mixing[subject, j]
-        layers = [Layer("line", kept + 1, chain, colour, 0.5) for chain, colour in zip(chains, _CHAIN_COLOURS)]
+        layers = [Layer("line", kept + 1, chain, colour, 0.5) for chain, colour in zip(chains, SERIES)]
         title, log = labels[j] + f": ESS {ess:,.0f}, R-hat {rhat:.3f}" * bool(ess > 0), _on_own_scale(chains)[1]
         charts.append(Chart(title, "draw", labels[j], layers, (0, count), view_of(chains, log=log), log_y=log))
     return charts

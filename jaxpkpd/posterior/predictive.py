@@ -52,10 +52,10 @@ def limits_of(error: Observation, prediction: np.ndarray, law: list[np.ndarray],
         new = np.maximum(np.ceil(special.pdtrik(chance, prediction)), 0)
     else:
         new = prediction[:, :1] * np.nan
-    return [*_quantiles(prediction, [0.5, *tails]), *_quantiles(new, tails)]
+    return [*quantiles(prediction, [0.5, *tails]), *quantiles(new, tails)]
 
 
-def _quantiles(values: np.ndarray, shares: list[float]) -> np.ndarray:
+def quantiles(values: np.ndarray, shares: list[float]) -> np.ndarray:
     """Over the second axis, leaving out the draws that could not be solved."""
     ordered, last = np.sort(values, axis=1), np.maximum(np.count_nonzero(~np.isnan(values), axis=1), 1) - 1
     place = np.array(shares)[None, :, None] * last[:, None]

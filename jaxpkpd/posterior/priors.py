@@ -85,11 +85,11 @@ class Priors(NamedTuple):
         with np.errstate(all="ignore"):
             width = np.where(space.scale == LOG, np.log(upper / lower), (upper - lower) / space.unit)
         # Data that rule out one side leave half of an open prior, and less of its 95% range.
-        reach = 2 * 1.96 * np.where(space.scale == LOG, LOG_SD, LINEAR_SCALE)
+        reach = 2 * 1.96 * np.where(space.scale == LOG, 1 / np.maximum(space.weight, 1e-300), LINEAR_SCALE)
         return self.is_default & (width > np.minimum(0.35 * reach, 0.8 * (space.upper - space.lower)))
 
 
-def priors_of(space: Space, settings: Sequence[Parameter], pooled: bool) -> Priors:
+def priors_of(space: Space, settings: Sequence[Parameter], pooled: bool, log_sd: float = LOG_SD) -> Priors:
     """For (subjects, entries) arrays, with each entry's settings. One that has no prior gets the default."""
     shape = space.start.shape
     stated = [it.prior is not None or (it.omega is not None and not pooled) for it in settings]
@@ -98,7 +98,7 @@ def priors_of(space: Space, settings: Sequence[Parameter], pooled: bool) -> Prio
     wide, linear = is_default & ~flat, space.scale == LINEAR
     space = space._replace(
         mean=np.where(wide, np.where(linear, space.start * space.unit, space.start), space.mean),
-        weight=np.where(wide, np.where(linear, 1 / (LINEAR_SCALE * space.unit), 1 / LOG_SD), space.weight),
+        weight=np.where(wide, np.where(linear, 1 / (LINEAR_SCALE * space.unit), 1 / log_sd), space.weight),
     )
     if (wide & linear).any():
         space = space._replace(df=np.where(wide & linear, LINEAR_DF, 0.0 if space.df is None else space.df))

@@ -16,6 +16,7 @@ from ..individual.result import quantile
 from ..mcmc.diagnostics import geweke, raftery_lewis
 from ..mcmc.frame import Layout
 from ..mcmc.kernels import KERNELS
+from ..report.page import as_text, overview
 from ..report.tables import describe_statuses, messages, summary_tables
 from ..status import Status, failed
 from .draws import Draws, Sampling
@@ -224,13 +225,9 @@ class Posterior:
         return page_of(self)
 
     def __repr__(self) -> str:
-        tables = summary_tables(self.to_frame())
-        shown = (it.to_string(index=False, float_format="{:.4g}".format, max_rows=60) for it in tables)
-        return "\n".join([self.heading(), *shown, *(f"! {warning}" for warning in self.warnings)])
+        return as_text(self.heading(), summary_tables(self.to_frame()), self.warnings)
 
     def _repr_html_(self) -> str:
-        from ..report.page import overview
-
         return overview(self.heading(), self.warnings, summary_tables(self.to_frame()))
 
 

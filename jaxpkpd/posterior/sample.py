@@ -145,9 +145,18 @@ class _Constants:
         return jax.vmap(lambda x: self.likelihood.constants(posed.priors.bounded(x)[0], posed.problem)[0])(points)
 
 
+def parameters_and_constants(likelihood: Likelihood, points: np.ndarray, posed: Posed, cores: int | None) -> np.ndarray:
+    """At (subjects, points, entries): the parameters, then the model's outputs that are constant in time."""
+    with np.errstate(all="ignore"):
+        values = jax.tree.map(lambda it: it[:, None], posed.priors).natural(points)
+    if not likelihood.program.constants:
+        return values
+    return np.concatenate([values, map_chunks(_Constants(likelihood), points, posed, cores=cores, lanes=1)], axis=2)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Quantities:
-    """Each subject's parameters, then the model's outputs that are constant in time."""
+    """Those of each subject of a group in turn."""
 
     likelihood: Likelihood
     batch: Batch
@@ -156,11 +165,7 @@ class _Quantities:
         layout, (count, chains, draws, _) = self.batch.target.layout, positions.shape
         posed = self.batch.part(groups).data
         points = np.moveaxis(layout.spread(positions), 3, 1).reshape(count * layout.subjects, chains * draws, -1)
-        with np.errstate(over="ignore"):
-            values = jax.tree.map(lambda it: it[:, None], posed.priors).natural(points)
-        if self.likelihood.program.constants:
-            constants = map_chunks(_Constants(self.likelihood), points, posed, cores=self.batch.cores, lanes=1)
-            values = np.concatenate([values, constants], axis=2)
+        values = parameters_and_constants(self.likelihood, points, posed, self.batch.cores)
         return np.moveaxis(values.reshape(count, layout.subjects, chains, draws, -1), 1, 3).reshape(
             count, chains, draws, -1
         )

@@ -66,7 +66,8 @@ class Stretch:
                 own, state, lambda z, order: self.look(z, order, plan, data), size, counts.transitions
             )
             status = status_of(move.reached)
-            new = Counts(1, jnp.mean(move.acceptance), move.evaluations, status > 0, status == Status.TOO_MANY_STEPS)
+            unsolved = (status != Status.OK) & (status != Status.BEYOND_BOUNDS)
+            new = Counts(1, jnp.mean(move.acceptance), move.evaluations, unsolved, status == Status.TOO_MANY_STEPS)
             chain = Chain(key, self.between(other, state, plan, data), step_size, jax.tree.map(jnp.add, counts, new))
             return done + 1, chain, tune(averages, move.acceptance), move.divergent & (status == Status.OK)
 

@@ -48,6 +48,12 @@ def overview(heading: str, warnings: Sequence[str], tables: Sequence[pd.DataFram
     return f"<p>{escape(heading)}</p>{listing}{''.join(map(_table, tables))}"
 
 
+def as_text(heading: str, tables: Sequence[pd.DataFrame], warnings: Sequence[str]) -> str:
+    """The overview, for a terminal."""
+    shown = (it.to_string(index=False, float_format="{:.4g}".format, max_rows=60) for it in tables)
+    return "\n".join([heading, *shown, *(f"! {warning}" for warning in warnings)])
+
+
 def _section(section: Section) -> str:
     parts = [f"<h2>{escape(section.title)}</h2><p>{escape(section.text)}</p>"]
     parts += map(_table, section.tables)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +26,7 @@ _LEGS = 128  # at least, where the rates curve with time: steps from rest are lo
 _NUDGE = 8  # ticks; a jump is closer than this to no time but its own
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     motion: Motion
     cursor: Cursor
     exposure: dict[str, Exposure]
@@ -44,32 +44,27 @@ def solve(
     program: Program, values: Sequence[Array], subject: Subject, names: Sequence[str], exposures: Sequence[str] = ()
 ) -> Solution:
     """The states and outputs in `names`, and the exposure to those in `exposures`, for which see `WithAreas`."""
-    reads = dict(zip(program.names, [*({i} for i in range(len(program.states))), *program.reads]))
-    states = {i for name in (*names, *exposures) for i in reads[name]}
-    loop = _EventLoop(dataclasses.replace(program, way=program.way.reporting(states)), values, subject, states)
-    report = hoisted(functools.partial(loop.dynamics.report, names), *loop.dynamics.example)
-
-    def visit(place: _Place, record: tuple[Array, Array, Row]) -> tuple[_Place, list[Array]]:
-        time, kind, row = record
-
-        def work(carry: tuple[_Place, list[Array]]) -> tuple[_Place, list[Array]]:
-            place = loop.arrive(carry[0], time, kind, row)
-            reported = report(place.motion.t, row, place.motion.y)
-            return loop.dose(place, kind, row), [jnp.where(kind > 0, value, 0.0) for value in reported]
-
-        return program.way.if_needed(kind > 0, work, (place, [jnp.zeros(())] * len(names)))
-
-    end, reported = lax.scan(
-        visit, loop.first_place(values, exposures), (subject.time, subject.kind, loop.dynamics.rows)
-    )
+    loop = EventLoop(program, values, subject, names, exposures)
+    end, reported = lax.scan(loop.visit, loop.first_place(), (subject.time, subject.kind, loop.dynamics.rows))
     status = end.motion.control.status
     columns, exposure = jax.tree.map(lambda it: jnp.where(failed(status), jnp.nan, it), (reported, end.exposure))
     return Solution(columns, status, exposure)
 
 
-class _EventLoop:
-    def __init__(self, program: Program, values: Sequence[Array], subject: Subject, reported: Collection[int]) -> None:
+class EventLoop:
+    def __init__(
+        self,
+        program: Program,
+        values: Sequence[Array],
+        subject: Subject,
+        names: Sequence[str],
+        exposures: Sequence[str] = (),
+    ) -> None:
+        reads = dict(zip(program.names, [*({i} for i in range(len(program.states))), *program.reads]))
+        reported = {i for name in (*names, *exposures) for i in reads[name]}
+        program = dataclasses.replace(program, way=program.way.reporting(reported))
         self.program, self.subject, self.way = program, subject, program.way
+        self.values, self.names, self.exposures = values, names, exposures
         span = _largest(abs(lax.stop_gradient(subject.time)), abs(lax.stop_gradient(subject.start)), least=0.0)
         span = jnp.where(span > 0, span, 1.0)
         longest_leg = span / _LEGS if program.smooth_in_time else None
@@ -81,6 +76,18 @@ class _EventLoop:
                 self.tick = _largest(_TICK * lax.stop_gradient(doses.interval), self.tick)
             self.trains = lax.map(self._train, doses)
         self.has_pending = self.trains is not None and self.trains.key is not None
+        self.report = hoisted(functools.partial(self.dynamics.report, names), *self.dynamics.example)
+
+    def visit(self, place: Place, record: tuple[Array, Array, Row]) -> tuple[Place, list[Array]]:
+        """Move on to a record, report there, and take up its dose."""
+        time, kind, row = record
+
+        def work(carry: tuple[Place, list[Array]]) -> tuple[Place, list[Array]]:
+            place = self.arrive(carry[0], time, kind, row)
+            reported = self.report(place.motion.t, row, place.motion.y)
+            return self.dose(place, kind, row), [jnp.where(kind > 0, value, 0.0) for value in reported]
+
+        return self.way.if_needed(kind > 0, work, (place, [jnp.zeros(())] * len(self.names)))
 
     def _train(self, dose: Any) -> Train:
         time, row = at((self.subject.time, self.dynamics.rows), dose.record)
@@ -89,10 +96,10 @@ class _EventLoop:
             dose = dose._replace(interval=jnp.where((dose.steady > 0) & (interval == 0), self.tick / _TICK, interval))
         return train_of(dose, time, self.dynamics.dosing(time, row), self.tick, self.unseen)
 
-    def first_place(self, values: Sequence[Array], exposures: Sequence[str]) -> _Place:
+    def first_place(self) -> Place:
         dynamics, start = self.dynamics, self.subject.start
         y = dynamics.initial(dynamics.first_row)
-        finite = all_of(jnp.all(jnp.isfinite(value)) for value in (*values, *y))
+        finite = all_of(jnp.all(jnp.isfinite(value)) for value in (*self.values, *y))
         # atol is meant for amounts of 1 and more. A dose in moles would be lost below it.
         amounts = [] if self.subject.doses is None else [self.subject.doses.amount]
         unit = jnp.ones(())
@@ -103,9 +110,9 @@ class _EventLoop:
         cache = self.way.empty_cache(dynamics.field(dynamics.first_row), start, y) if y else ()
         cursor = Cursor(jnp.int32(0), jnp.int32(0), jnp.zeros(()), jnp.int32(0))
         none_yet = Exposure(jnp.full((), -np.inf, float), start, jnp.zeros(()))
-        return _Place(Motion(start, y, control, cache), cursor, dict.fromkeys(exposures, none_yet))
+        return Place(Motion(start, y, control, cache), cursor, dict.fromkeys(self.exposures, none_yet))
 
-    def arrive(self, place: _Place, time: Array, kind: Array, row: Row) -> _Place:
+    def arrive(self, place: Place, time: Array, kind: Array, row: Row) -> Place:
         """Move on to a record, or start afresh there if it is a reset."""
         reset = kind & RESET > 0
         travels = (kind > 0) & ~reset
@@ -118,17 +125,17 @@ class _EventLoop:
                 motion._replace(t=t, y=y),
                 cursor._replace(first=jnp.where(reset, cursor.seen, cursor.first)),
             )
-        return _Place(motion, cursor, exposure)
+        return Place(motion, cursor, exposure)
 
     def travel(
-        self, way: Way, place: _Place, trains: Any, until: Array, key: Array, row: Row, base_rates: Sequence[Array] = ()
-    ) -> _Place:
+        self, way: Way, place: Place, trains: Any, until: Array, key: Array, row: Row, base_rates: Sequence[Array] = ()
+    ) -> Place:
         """Advance to `until`, stopping at each dose event up to `key` and at each jump of the rates."""
         dynamics, nudge = self.dynamics, _NUDGE * self.tick
         if not self.program.states:
             return place._replace(motion=place.motion._replace(t=until))
 
-        def leg(carry: tuple[_Place, Array]) -> tuple[_Place, Array]:
+        def leg(carry: tuple[Place, Array]) -> tuple[Place, Array]:
             motion, cursor, exposure = carry[0]
             rates: list[Array] = []
             stop, window, due, jumps = until, None, jnp.array(False), jnp.array(False)
@@ -158,14 +165,14 @@ class _EventLoop:
             if dynamics.jumps:
                 spent = jumps & (motion.control.steps_left <= 0)
                 motion = _flagged(motion, spent, Status.TOO_MANY_STEPS)
-            return _Place(motion, cursor, exposure), (due | jumps) & (motion.control.status == Status.OK)
+            return Place(motion, cursor, exposure), (due | jumps) & (motion.control.status == Status.OK)
 
         if not self.has_pending and not dynamics.jumps:
             return leg((place, jnp.array(True)))[0]
         place, cut_short = way.loop(lambda carry: carry[1], leg, (place, jnp.array(True)))
         return place._replace(motion=_flagged(place.motion, cut_short, Status.TOO_MANY_STEPS))
 
-    def dose(self, place: _Place, kind: Array, row: Row) -> _Place:
+    def dose(self, place: Place, kind: Array, row: Row) -> Place:
         """Take up a record's dose, if it has one."""
         if self.trains is None:
             return place
@@ -174,7 +181,7 @@ class _EventLoop:
         motion = _flagged(motion, dosed & ~train.sound, Status.BAD_DOSE)
         if not self.has_pending:
             y = self.dynamics.give(motion.y, train.compartment, jnp.where(dosed, train.bolus, 0.0))
-            return _Place(motion._replace(y=y), cursor._replace(seen=cursor.seen + dosed), exposure)
+            return Place(motion._replace(y=y), cursor._replace(seen=cursor.seen + dosed), exposure)
         taken_up = Cursor(cursor.first, cursor.seen + 1, ticks(motion.t, self.tick), 2 * cursor.seen - 1)
         if train.steady is not None:
             wanted = dosed & (train.steady > 0) & (motion.control.status == Status.OK)
@@ -182,7 +189,7 @@ class _EventLoop:
             taken_up = taken_up._replace(
                 first=jnp.where((train.steady > 0) & (train.steady != 2), cursor.seen, cursor.first)
             )
-        return _Place(motion, select(dosed, taken_up, cursor), exposure)
+        return Place(motion, select(dosed, taken_up, cursor), exposure)
 
     def settle(self, motion: Motion, train: Any, row: Row, wanted: Array) -> Motion:
         """Put the state where it would be had `train` been running for ever."""
@@ -207,7 +214,7 @@ class _EventLoop:
             return [dict(zip(moving, part)).get(i, value) for i, value in enumerate(initial)]
 
         def cycle(part: list[Array], way: Way) -> tuple[list[Array], Array]:
-            start = _Place(motion._replace(y=filled(part)), Cursor(jnp.int32(0), jnp.int32(1), now, jnp.int32(-1)), {})
+            start = Place(motion._replace(y=filled(part)), Cursor(jnp.int32(0), jnp.int32(1), now, jnp.int32(-1)), {})
             end = self.travel(way, start, endless, until, key, row, base_rates).motion
             return [end.y[i] for i in moving], end.control.status
 

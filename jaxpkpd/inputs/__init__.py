@@ -1,0 +1,1 @@
+"""Estimating an unknown input to a model: nonlinear deconvolution."""

@@ -1,0 +1,126 @@
+"""`estimate_input`: the unknown input that drove a model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..data.dataset import Data
+from ..errors import InputError, ModelError, suggest
+from ..individual.problem import Settings
+from ..mcmc.kernels import KERNELS
+from ..model.base import Model
+from ..objective.observation import Observation
+from ..posterior.draws import Sampling
+from ..posterior.result import posterior_of
+from ..solve.settings import Solver
+from ..status import Status, failed
+from .optimum import Maximiser
+from .problem import limits_of, pose_inputs
+from .quantities import Quantities
+from .result import InputEstimate
+from .sampling import sample_inputs
+from .settings import Input
+from .uncertainty import KINDS, Cloud, bootstrap, quadratic
+from .weights import choose
+
+METHODS = ("single-shooting", "multiple-shooting", "collocation")
+SAMPLING: dict[str, Any] = {"sampler": "hmc", "ess": 400, "draws": 500}  # where they differ from those of `sample`
+
+
+def estimate_input(
+    model: Model,
+    data: Data,
+    *,
+    observe: Mapping[str, Observation],
+    inputs: Mapping[str, Input],
+    uncertainty: str = "mcmc",
+    method: str = "single-shooting",
+    bounds: Mapping[str, Sequence[float | None]] | None = None,
+    replicates: int = 400,
+    seed: int = 0,
+    solver: Solver | None = None,
+    cores: int | None = None,
+    progress: bool = True,
+    **sampling: Any,
+) -> InputEstimate:
+    """Estimate each subject's unknown inputs, together with the parameters and error SDs that are not fixed.
+
+    Args:
+        inputs: An `Input` for each unknown function, by the name under which the model reads it.
+        uncertainty: Where the bands come from: `"mcmc"`, `"quadratic"`, `"bootstrap"` or `"none"`.
+        method: How the MAP is found: `"single-shooting"`, `"multiple-shooting"` or `"collocation"`.
+        bounds: `(lower, upper)` for states or outputs, by name. They hold at every record and breakpoint.
+        replicates: Of the bootstrap.
+        sampling: `sampler`, `chains`, `draws`, `warmup`, `ess` (400) and `max_iterations`, as for `sample`.
+        observe, seed, solver, cores, progress: As for `sample`.
+
+    >>> import jaxpkpd as pk
+    >>> model = pk.from_equations("d/dt(y) = u - k * y", k=pk.Parameter(1.0, fixed=True))
+    >>> data = pk.read_data({"TIME": [1, 2, 3, 4], "DV": [1.26, 1.73, 1.90, 1.96]})
+    >>> error = {"y": pk.Normal(additive=pk.Parameter(0.02, fixed=True))}
+    >>> found = pk.estimate_input(model, data, observe=error, inputs={"u": pk.Input()}, uncertainty="none")
+    >>> found["total(u)"].round(1)
+    array([8.])
+    """
+    kernels, options = (
+        [it for it in KERNELS if it != "rmhmc"],
+        ("sampler", "chains", "draws", "warmup", "ess", "max_iterations"),
+    )
+    choices = [
+        ("uncertainty", uncertainty, KINDS),
+        ("method", method, METHODS),
+        *(("option", it, options) for it in sampling),
+    ]
+    for name, value, allowed in [*choices, ("sampler for inputs", (SAMPLING | sampling)["sampler"], kernels)]:
+        if value not in allowed:
+            raise InputError(f'there is no {name} "{value}"{suggest(value, allowed)}')
+    if not (isinstance(replicates, int) and 20 <= replicates <= 100_000):
+        raise InputError(f"replicates must be a whole number from 20 to 100,000, not {replicates!r}")
+    settings = Sampling(**(SAMPLING | {"draws": None} if "ess" in sampling else SAMPLING) | sampling, seed=seed)
+    general, bounds = Settings(solver=solver or Solver(rtol=1e-6), cores=cores, progress=progress), dict(bounds or {})
+    problem = pose_inputs(model, data, observe, inputs, list(bounds), method == "collocation", general)
+    problem = problem._replace(setup=problem.setup._replace(limits=limits_of(problem, bounds)))
+    if method != METHODS[0] and (problem.shared & ~problem.is_sd & ~problem.is_weight).any():
+        raise InputError(f"{method} takes each subject alone; with shared parameters use single-shooting")
+
+    while True:  # on to a stiff solver, if any subject needs one
+        solved, at_end = choose(maximiser := Maximiser(problem, lifted=method != METHODS[0]))
+        if len(problem.objectives) == 1 or not (solved.out_of_steps & (solved.status != Status.OK)).any():
+            break
+        problem = problem._replace(objectives=problem.objectives[1:])
+    if not problem.shared.any():
+        solved.status[problem.study.counts == 0] = Status.NO_OBSERVATIONS
+    elif failed(solved.status).any():
+        solved.status[~failed(solved.status)] = Status.ANOTHER_SUBJECT_FAILED
+    seen, quantities, posterior = maximiser.appraise(problem.setup, solved.point), Quantities(problem), None
+    if (sound := ~failed(solved.status)).any() and not np.any(seen.freedom[sound] > 0):
+        raise ModelError("the observed outputs do not depend on the inputs")
+
+    cloud, status = Cloud("none", solved.point[:, None]), solved.status
+    if uncertainty == "quadratic":
+        cloud = quadratic(problem, solved, seen)
+    elif uncertainty == "bootstrap":
+        cloud = bootstrap(maximiser, solved, replicates, seed)
+    elif uncertainty == "mcmc":
+        draws, points = sample_inputs(maximiser, solved, settings, quantities)
+        cloud = Cloud("mcmc", np.concatenate([cloud.points, points.reshape(len(data), -1, points.shape[3])], axis=1))
+        status, priors = (
+            np.where(sound, draws.status.repeat(problem.layout().subjects), status),
+            problem.setup.posed.priors,
+        )
+        posterior = posterior_of(
+            draws,
+            problem.layout(),
+            settings,
+            quantities.entries(),
+            ids=np.array(data.ids),
+            status=status,
+            mostly_default=lambda *limits: priors.mostly_default(*limits) & ~problem.study.is_sd,
+            defaulted=priors.is_default[0],
+            way=problem.objective.solve.program.way.name,
+        )
+    cloud.points[failed(status)] = np.nan
+    return InputEstimate(
+        status.astype(np.int32), posterior, method, cloud, maximiser, seen, at_end, data, observe, model
+    )

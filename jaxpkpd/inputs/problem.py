@@ -1,0 +1,220 @@
+"""A model, its inputs and a study, put together as one problem for every subject."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from ..batch.nested import across, map_chunks
+from ..batch.task import Common, Padded, is_marker
+from ..data.dataset import Data
+from ..errors import DataError, InputError, ModelError, suggest
+from ..individual.problem import Settings, Study, assemble
+from ..individual.setup import subject_arguments
+from ..mcmc.density import Order
+from ..mcmc.frame import Layout
+from ..model.base import Model
+from ..model.parameter import take_apart
+from ..objective.observation import Observation
+from ..posterior.density import MOST_ENTRIES, pose
+from ..solve.collocation import Collocation
+from ..solve.planning import plan
+from ..solve.stepwise import Stepwise
+from .driven import CLOCK, WithInputs, level_name, node_names
+from .objective import InputObjective, Limits, Setup
+from .settings import Input
+from .windows import Piece, clock_of, curve_of, design_of, pieces_of, with_breakpoints
+
+# Of the default prior of a positive parameter. It is narrower than in `sample`, because a flexible input can make up
+# for almost any value: an SD near 0, or a volume so small that the input is the data's own shape.
+LOG_SD = 1.0
+_MOST_BYTES = 2**32  # of all curves' designs
+
+
+class InputProblem(NamedTuple):
+    study: Study  # of the model with its inputs, on the data with their breakpoints
+    data: Data  # those
+    pieces: list[Piece]
+    objectives: list[InputObjective]  # to try in turn; they differ in the way to advance
+    setup: Setup  # as the driver's arguments
+    start: np.ndarray  # (subjects, entries)
+    shared: np.ndarray  # (entries,), as are the next two
+    is_sd: np.ndarray
+    is_weight: np.ndarray
+
+    @property
+    def objective(self) -> InputObjective:
+        return self.objectives[0]
+
+    def layout(self) -> Layout:
+        return Layout(tuple(self.shared.tolist()), len(self.start) if self.shared.any() else 1)
+
+    def levels(self) -> list[np.ndarray]:
+        return [curve.level for curve in self.setup.curves]
+
+    def on(self, data: Data, setup: Setup, subjects: np.ndarray) -> Setup:
+        """The `setup` of these subjects, moved to the records of `data`, which include the breakpoints."""
+        problem = setup.posed.problem._replace(
+            subject=_rigid(subject_arguments(self.objective.solve.program, data)), measured=[]
+        )
+        designs = (design_of(piece, data, subjects) for piece in self.pieces)
+        curves = [curve._replace(design=design, on=on) for curve, (design, on) in zip(setup.curves, designs)]
+        return Setup(setup.posed._replace(problem=problem), curves, clock_of(data), setup.amount)
+
+
+def _rigid(arguments: Any) -> Any:
+    """The driver may not change the padding of the records, since a curve's arrays run along them too."""
+    return jax.tree.map(lambda it: it.value if isinstance(it, Padded) else it, arguments, is_leaf=is_marker)
+
+
+def _check(model: Model, data: Data, inputs: Mapping[str, Input]) -> None:
+    if not isinstance(inputs, Mapping) or not inputs or not all(isinstance(it, Input) for it in inputs.values()):
+        raise InputError('inputs must give an Input for each unknown function, as {"u": Input()}')
+    if not isinstance(model, Model) or not isinstance(data, Data):
+        plan(take_apart(model), data, None, False)  # for its message
+    if taken := inputs.keys() & set(take_apart(model).names):
+        raise ModelError(f"{min(taken)} is both an input and a parameter; drop the parameter")
+    if equations := getattr(model, "equations", None):
+        free = equations.reads() - equations.by_kind["definition"].keys() - equations.by_kind["d/dt"].keys()
+        if unused := inputs.keys() - free:
+            raise ModelError(f"the input {min(unused)} is no unknown name of the equations{suggest(min(unused), free)}")
+    if data.doses is not None and data.doses.steady is not None:
+        raise DataError(f"{data.layout.source}: a steady state cannot be combined with an unknown input")
+
+
+def pose_inputs(
+    model: Model,
+    data: Data,
+    observe: Mapping[str, Observation],
+    inputs: Mapping[str, Input],
+    bounded: Sequence[str],
+    collocation: bool,
+    options: Settings,
+) -> InputProblem:
+    _check(model, data, inputs)
+    pieces, subjects = pieces_of(data, inputs), np.arange(len(data))
+    data, forms = with_breakpoints(data, pieces, subjects), tuple(piece.form for piece in pieces)
+    size = sum(form.size for form in forms)
+    if size > MOST_ENTRIES or 32 * size * data.time.size > _MOST_BYTES:
+        raise InputError(f"{size:,} coefficients for each of {len(data):,} subjects are too many; take fewer at a time")
+    each = list({form.name: dataclasses.replace(form, size=0) for form in forms}.values())
+    study = assemble(WithInputs.of(model, each), data, observe, options)
+    still = plan(take_apart(WithInputs.of(model, each, moving=False)), data, options.solver, False)[0]
+    for name in bounded:
+        if name not in still.names:
+            raise ModelError(f'"{name}" is bounded, but is no state or output{suggest(name, still.names)}')
+
+    place, count, objectives = study.parts.names.index, len(still.skeleton.places), []
+    own = tuple(place(name) for form in each for name in node_names(form))
+    given = tuple(map(place, (*CLOCK, *map(level_name, each))))
+    for likelihood in study.likelihoods[: 1 if collocation else None]:
+        way, steps = likelihood.program.way.forward(), study.likelihoods[-1].program.way.max_steps
+        way = Collocation(way.rtol, steps, steps) if collocation else way
+        program = dataclasses.replace(likelihood.program, way=way, smooth_in_time=still.smooth_in_time)
+        solve = Stepwise(program, (*observe, *bounded), tuple(i for i in study.estimated if i < count), own, given)
+        objectives.append(
+            InputObjective(dataclasses.replace(likelihood, program=program), solve, forms, len(study.shared))
+        )
+
+    posed = _rigid(pose(study, LOG_SD))
+    curves, starts = zip(*(curve_of(piece, data) for piece in pieces))
+    no, weights = np.zeros(size, bool), np.ones(len(pieces), bool)
+    problem = InputProblem(
+        study,
+        data,
+        pieces,
+        objectives,
+        Setup(posed, list(curves), clock_of(data), np.ones(len(data))),
+        np.column_stack([posed.priors.start(), np.zeros((len(data), len(pieces))), *starts]),
+        shared=np.r_[study.shared, [piece.setting.shared_weight for piece in pieces], no],
+        is_sd=np.r_[study.is_sd, ~weights, no],
+        is_weight=np.r_[study.shared & False, weights, no],
+    )
+    return _at_the_best_levels(problem)
+
+
+def _at_levels(problem: InputProblem, levels: list[np.ndarray]) -> InputProblem:
+    amounts = [np.nan_to_num(level * piece.each("length"), nan=np.inf) for level, piece in zip(levels, problem.pieces)]
+    curves = [curve._replace(level=level) for curve, level in zip(problem.setup.curves, levels)]
+    return problem._replace(
+        setup=problem.setup._replace(curves=curves, amount=np.minimum(np.min(amounts, axis=0), 1.0))
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByLevel:
+    """The log-likelihood with the curves' levels multiplied by each row of `factors`."""
+
+    objective: InputObjective
+
+    def __call__(self, factors: Array, x: Array, setup: Setup) -> Array:
+        def scaled(factor: Array) -> Array:
+            curves = [curve._replace(level=curve.level * it) for curve, it in zip(setup.curves, factor)]
+            trial = setup._replace(curves=curves, amount=setup.amount * factor.min())
+            return self.objective.likelihood(x, trial, Order.VALUE).value
+
+        return across(scaled, factors)
+
+
+def _at_the_best_levels(problem: InputProblem) -> InputProblem:
+    """Each curve's level is the constant that fits best, so that nothing later depends on the data's units."""
+    levels = []
+    for piece in problem.pieces:
+        guess = piece.each("dose") / piece.each("length")
+        level = (
+            np.where(guess > 0, guess, 1.0) if piece.setting.start is None else np.full(len(guess), piece.setting.start)
+        )
+        levels.append(level.astype(float))
+    unknown = np.array([piece.setting.start is None for piece in problem.pieces])
+    # All curves together from far off, and then each by itself.
+    rounds = [
+        (unknown, 100.0),
+        *((it, step) for step in (3.0, 1.2) for it in np.eye(len(unknown), dtype=bool)[unknown]),
+    ]
+    powers = np.array(sorted(range(-8, 8), key=abs))  # a tie leaves the level as it is
+    for which, step in rounds if unknown.any() else ():
+        factors, setup = step ** (powers[:, None] * which), _at_levels(problem, levels).setup
+        values = map_chunks(
+            _ByLevel(problem.objective),
+            Common(factors),
+            problem.start,
+            setup,
+            cores=problem.study.driver.cores,
+            lanes=1,
+        )
+        # Where no input fits best, the level is the largest that fits about as well.
+        good = values >= values.max(axis=1, keepdims=True) - 0.01 * (1 + abs(values.max(axis=1, keepdims=True)) * 0.01)
+        best = np.where(good.all(axis=1), 0, np.where(good, powers, -99).argmax(axis=1))
+        levels = [level * it for level, it in zip(levels, factors[best].T)]
+    for level, piece in zip(levels, problem.pieces):  # it must lie inside the bounds, for a start that does
+        lower, upper = piece.setting.bounds
+        inset = 0.05 * min(upper - lower, abs(lower) or np.inf, abs(upper) or np.inf)
+        if upper > 0 and np.isfinite(inset):
+            level[:] = np.clip(level, lower + inset, upper - inset)
+    return _at_levels(problem, levels)
+
+
+def limits_of(problem: InputProblem, bounds: Mapping[str, Sequence[Any]]) -> Limits | None:
+    """Without a stiffness yet. None if nothing is bounded."""
+    ends: dict[str, list[np.ndarray]] = {}
+    for piece, curve in zip(problem.pieces, problem.setup.curves):
+        old = ends.get(piece.form.name, [np.full((1, 1, piece.form.nodes), it) for it in (-np.inf, np.inf)])
+        own = [np.asarray(bound / curve.level)[:, None, None] for bound in piece.setting.bounds]
+        if piece.form.is_log:
+            own = [np.log(it, out=np.full(it.shape, -np.inf), where=it > 0) for it in own]
+        ends[piece.form.name] = [np.where(curve.on[..., None], *pair) for pair in zip(own, old)]
+    columns, real = list(ends.values()), (problem.data.kind > 0)[..., None]
+    for name, pair in bounds.items():
+        given = [none if it is None else it for it, none in zip(pair, (-np.inf, np.inf))] if np.ndim(pair) == 1 else []
+        if len(given) != 2 or len(pair) != 2 or not given[0] < given[1]:
+            raise InputError(f"the bounds of {name} must be (lower, upper), the lower first, not {pair!r}")
+        columns.append([np.where(real, it, none) for it, none in zip(given, (-np.inf, np.inf))])
+    lower, upper = (np.concatenate(it, axis=2) for it in zip(*columns))
+    return (
+        Limits(lower, upper, 0 * real + np.zeros(lower.shape), np.zeros(lower.shape))
+        if np.isfinite([lower, upper]).any()
+        else None
+    )

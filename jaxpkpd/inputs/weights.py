@@ -1,0 +1,126 @@
+"""Choosing the weights of the priors, and the SDs of the errors."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..batch.task import put, take
+from ..status import failed
+from .optimum import Appraisal, Maximiser, Solved
+from .settings import RULES
+
+OFFSETS = np.log(10) * np.arange(-8, 8) / 2  # of the logarithms of a sweep's weights, which fill a chunk
+_RANGE = -25.0, 14.0  # of the logarithm of a weight
+_ROUNDS, _SETTLED = 60, 1e-3
+
+
+class Sweep(NamedTuple):
+    """One curve's weights, with the rest held: (subjects, weights, ...) arrays."""
+
+    log_weight: Any
+    point: Any
+    found: Appraisal
+
+
+def _settle(maximiser: Maximiser, start: np.ndarray, moving: np.ndarray) -> Solved:
+    """Maximise the marginal likelihood over the `moving` weights and SDs, by MacKay's fixed-point iteration.
+
+    A weight becomes (directions that the data determine) / 2R, and a variance Σ z² / (n − Σ h) times itself. The
+    joint mode would not do: with a flexible input, it has an SD of 0 or a weight without end.
+    """
+    problem, setup = maximiser.problem, maximiser.problem.setup
+    rough, weights = dataclasses.replace(maximiser, tolerance=1e-5), np.flatnonzero(problem.is_weight)
+    solved = Solved(start.copy(), np.zeros(len(start), np.int32), np.zeros(len(start), bool))
+    running, last, pace = np.arange(len(start)), np.zeros(start.shape), np.ones(start.shape)
+    rates = np.stack([curve.weight_prior[:, 1] for curve in setup.curves], axis=1)
+    for _ in range(_ROUNDS):
+        put(solved, running, found := rough(own := take(setup, running), solved.point[running]))
+        seen, point, sound = rough.appraise(own, found.point), found.point, ~failed(found.status)[:, None]
+        above, below = seen.informing - seen.gradient, seen.informing - seen.absorbed
+        above[:, weights] = np.maximum(seen.determined, 0)
+        below[:, weights] = 2 * np.exp(point[:, weights]) * (seen.roughness + rates[running])
+        above, below = (np.where(problem.shared, np.sum(it, axis=0, where=sound), it) for it in (above, below))
+        with np.errstate(all="ignore"):
+            step = np.nan_to_num(np.log(np.maximum(above, 1e-300) / np.maximum(below, 1e-300)) / (1 + problem.is_sd))
+        # The iteration creeps where the likelihood is flat, so its steps grow while they keep their direction.
+        pace[running] = np.where(step * last[running] < 0, pace[running] / 3, np.minimum(pace[running] * 1.5, 30))
+        last[running], most = step, np.where(problem.is_sd, 0.7, 1.5)
+        new = point + np.clip(pace[running] * step, -most, most) * (moving[running] & (sound | problem.shared))
+        new[:, weights] = np.where(moving[running][:, weights], np.clip(new[:, weights], *_RANGE), new[:, weights])
+        solved.point[running], unsettled = new, (abs(new - point) > _SETTLED).any(axis=1)
+        if not unsettled.any():
+            break
+        running = running if problem.shared.any() else running[unsettled]
+    return solved
+
+
+def sweep(maximiser: Maximiser, point: np.ndarray, piece: int) -> Sweep:
+    """The MAP at weights either side of those in `point`, all as one batch."""
+    problem, rows = maximiser.problem, np.arange(len(point)).repeat(len(OFFSETS))
+    start, setup, entry = point[rows], take(problem.setup, rows), problem.objective.parameters + piece
+    start[:, entry] += np.tile(OFFSETS, len(point))
+    solved = dataclasses.replace(maximiser, tolerance=1e-7)(setup, start, jointly=False)
+    found = maximiser.appraise(setup, solved.point)._replace(metric=None, limited=None)
+
+    def shaped(array: np.ndarray) -> np.ndarray:
+        array = np.where(failed(solved.status).reshape(-1, *[1] * (array.ndim - 1)), np.nan, array)
+        return array.reshape(len(point), len(OFFSETS), *array.shape[1:])
+
+    return Sweep(start[:, entry].reshape(len(point), -1), *jax.tree.map(shaped, (solved.point, found)))
+
+
+@np.errstate(all="ignore")
+def criteria(swept: Sweep, piece: int, counts: np.ndarray) -> dict[str, np.ndarray]:
+    """For each rule, what it minimises."""
+    found, n = swept.found, counts[:, None]
+    misfit, rough = np.log(found.squares), np.log(found.roughness[..., piece])
+    dx, dy = (np.gradient(it, axis=1) for it in (misfit, rough))
+    # Where the curve hardly moves, it turns sharply without that being a corner. The 0.1 blunts those turns.
+    bend = (dx * np.gradient(dy, axis=1) - dy * np.gradient(dx, axis=1)) / (dx**2 + dy**2 + 0.1) ** 1.5
+    return {
+        "marginal": -found.log_evidence,
+        "discrepancy": np.log(found.squares / n) ** 2,
+        "cross-validation": np.log(found.left_out / n),
+        "generalised-cross-validation": np.log(n * found.squares / (n - found.freedom) ** 2),
+        "l-curve": -bend,
+    }
+
+
+def _least(values: np.ndarray, root: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Where along the sweep each row is least, or 0, by interpolation; and whether that is at an end."""
+    from scipy.interpolate import CubicSpline  # slow to import
+
+    fine, places = np.linspace(OFFSETS[0], OFFSETS[-1], 3001), np.zeros(len(values))
+    for i, row in enumerate(values):
+        if (known := np.isfinite(row)).sum() > 2:
+            curve = CubicSpline(OFFSETS[known], row[known], extrapolate=False)(fine)
+            places[i] = fine[np.nanargmin(abs(curve) if root else curve)]
+    return places, (places == OFFSETS[0]) | (places == OFFSETS[-1])
+
+
+def choose(maximiser: Maximiser) -> tuple[Solved, np.ndarray]:
+    """The MAP at the chosen weights and SDs; and for each subject and curve, whether its rule found no optimum."""
+    problem, first = maximiser.problem, maximiser.problem.objective.parameters
+    start, moving = problem.start.copy(), np.tile(problem.is_sd, (len(problem.start), 1))
+    for k, (piece, curve) in enumerate(zip(problem.pieces, problem.setup.curves), first):
+        if not isinstance(weight := piece.setting.weight, str):
+            start[:, k] = np.nan_to_num(np.log(weight / piece.unit_of_weight(curve.level)))
+        moving[:, k] = isinstance(weight, str) & ((curve.rank > 0) | (problem.shared[k] & (curve.rank > 0).any()))
+    solved = _settle(maximiser, start, moving) if moving.any() else Solved(start, None, None)
+    point, at_end = solved.point, np.zeros((len(start), len(problem.pieces)), bool)
+    for j, piece in enumerate(problem.pieces):
+        # MacKay's iteration leaves out how the curvature moves with the weight, so it is exact for linear models only.
+        if (rule := piece.setting.weight) in RULES[1:] and piece.setting.has_weight and not piece.setting.shared_weight:
+            swept, root = sweep(maximiser, point, j), rule == "discrepancy"
+            with np.errstate(all="ignore"):
+                values = np.log(swept.found.squares / problem.study.counts[:, None])
+            offset, at_end[:, j] = _least(values if root else criteria(swept, j, problem.study.counts)[str(rule)], root)
+            nearest = swept.point[np.arange(len(point)), abs(OFFSETS[None] - offset[:, None]).argmin(axis=1)]
+            nearest[:, first + j], usable = (
+                point[:, first + j] + offset,
+                moving[:, first + j] & np.isfinite(nearest).all(axis=1),
+            )
+            point, at_end[:, j] = np.where(usable[:, None], nearest, point), at_end[:, j] & usable
+    return maximiser(problem.setup, point), at_end
