@@ -198,6 +198,10 @@ def coverage(_):
         found = fit.intervals()
         shares = ((found["lower"] <= truth) & (truth <= found["upper"])).groupby(found["interval"]).mean()
         print(f"{name}: " + ", ".join(f"{method} {share:.1%}" for method, share in shares.items()), end="; ")
+        if not total:
+            found = pk.fit_dose_response(design | {"y": draw(1)}, "dose", "y", None, "curve", robust=True).to_frame()
+            found = found[found["parameter"] == "ED50"]
+            print(f"robust {((found['lower'] <= truth) & (truth <= found['upper'])).mean():.1%}", end="; ")
         print(f"{np.isfinite(flat['ED50']).mean():.1%} of flat responses get an ED50")
     return True
 

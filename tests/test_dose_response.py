@@ -350,3 +350,10 @@ def test_the_posterior_of_a_separated_assay_matches_quadrature():
         mean = np.average(grid, weights=weight)
         sd = np.sqrt(np.average((grid - mean) ** 2, weights=weight))
         assert (np.log(draws[name]).mean(), np.log(draws[name]).std()) == approx((mean, sd), abs=0.1 * sd)
+
+
+def test_a_shared_plateau_is_found_among_inactive_curves():
+    curves = [noisy_curve(k, ed50) for k, ed50 in enumerate([0.05, 0.2, 0.5, 1e6, 1e6, 1e6, 1e6])]
+    result = fit(*np.hstack(curves), group=np.arange(7).repeat(16), shared=["bottom", "top", "hill"])
+    assert result["ED50"] == approx([0.05, 0.2, 0.5, *[np.nan] * 4], rel=0.15, nan_ok=True)
+    assert row(result, "bottom")["status"] == "ok" and result["bottom"][0] == approx(10, abs=3)

@@ -150,3 +150,8 @@ def test_a_written_table_reads_back_exactly(tmp_path):
 def test_names_that_are_equal_as_numbers_stay_apart(tmp_path):
     (tmp_path / "study.csv").write_text("ID,TIME,DV\n007,1,2\n7,1,3\n1.10,1,3\n1.1,1,3\n")
     assert pk.read_data(tmp_path / "study.csv").ids == ["007", "7", "1.10", "1.1"]
+
+
+def test_a_column_of_logarithms_is_not_logged_again(fit):
+    with pytest.raises(pk.DataError, match="already_log"):
+        fit(CLEAN.replace("dose", "log10_dose"), "log10_dose", "dead", "n")

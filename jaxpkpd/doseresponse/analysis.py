@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 import operator
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from ..batch.blocks import core_count
 from ..batch.driver import Driver
 from ..batch.task import put, take
 from ..errors import DataError, InputError, listed
@@ -53,8 +56,8 @@ class Analysis:
         return dataclasses.replace(self, experiment=self.experiment.take(curves), fitted=take(self.fitted, curves))
 
     def batches(self) -> Iterator[tuple[slice, Assays, Setup]]:
-        for span, part in self.assays.batches():
-            yield span, part, jax.tree.map(operator.itemgetter(span), self.fitted.setup)
+        for span in self.assays.spans():
+            yield span, self.assays.part(span), jax.tree.map(operator.itemgetter(span), self.fitted.setup)
 
     def as_dose(self, x: Any) -> Any:
         return np.exp(x) if self.curve.log_dose else x
@@ -77,15 +80,28 @@ def analyse(experiment: Experiment, settings: Settings) -> Analysis:
         fitter, unusable = quantal.fitter_for(assays, settings, driver.quiet()), quantal.unusable
         estimate = functools.partial(quantal.estimate, has_totals=experiment.kind == "counts")
 
-    fitted, reasons = None, np.zeros(len(assays), np.int8)
-    with driver.bar(len(assays), " curves") as bar, np.errstate(all="ignore"):
-        for span, part in [(slice(0, len(assays)), assays)] if fitter.shared else assays.batches():
-            reasons[span] = unusable(part, fitter, settings)
-            if len(usable := np.flatnonzero(reasons[span] == Finding.OK)):
-                found = estimate(part.take(usable), fitter, settings)
+    fitted, reasons, lock = None, np.zeros(len(assays), np.int8), threading.Lock()
+
+    @np.errstate(all="ignore")
+    def run(fitter: Fitter, span: slice) -> None:
+        nonlocal fitted
+        reasons[span] = unusable(part := assays.part(span), fitter, settings)
+        usable = np.flatnonzero(reasons[span] == Finding.OK)
+        found = estimate(part.take(usable), fitter, settings) if len(usable) else None
+        with lock:
+            if found is not None:
                 fitted = fitted or _blank(found, len(assays))
                 put(fitted, span if len(usable) == len(part) else span.start + usable, found)  # type: ignore[arg-type]
             bar.update(len(part))
+
+    first, *others = [slice(0, len(assays))] if fitter.shared else assays.spans()
+    with driver.bar(len(assays), " curves") as bar, ThreadPoolExecutor(cores := core_count(settings.cores)) as pool:
+        run(fitter, first)  # which compiles
+        if 1 < cores <= len(others):  # a batch for each core, so that the work in NumPy is spread too
+            list(pool.map(functools.partial(run, dataclasses.replace(fitter, driver=Driver(1, False))), others))
+        else:
+            for span in others:
+                run(fitter, span)
     if fitted is None:
         why = MESSAGES[Finding(reasons[0])].removeprefix("failed: ")
         raise DataError(f"{experiment.source}: no curve can be fitted: {why}")

@@ -135,23 +135,26 @@ class Assays:
         count = self.count[curves]
         return np.repeat(self.edges[curves] - (np.cumsum(count) - count), count) + np.arange(count.sum())
 
-    def _part(self, rows: Any, edges: np.ndarray) -> "Assays":
+    def _with_rows(self, rows: Any, edges: np.ndarray) -> "Assays":
         return Assays(self.x[rows], self.y[rows], None if self.total is None else self.total[rows], edges)
 
     def take(self, curves: np.ndarray) -> "Assays":
         if len(curves) == len(self) and np.array_equal(curves, np.arange(len(self))):
             return self
-        return self._part(self.rows_of(curves), np.append(0, np.cumsum(self.count[curves])))
+        return self._with_rows(self.rows_of(curves), np.append(0, np.cumsum(self.count[curves])))
 
-    def batches(self, first: int = 0, end: int | None = None) -> Iterator[tuple[slice, "Assays"]]:
+    def part(self, curves: slice) -> "Assays":
+        edges = self.edges[curves.start : curves.stop + 1]
+        return self._with_rows(slice(edges[0], edges[-1]), edges - edges[0])
+
+    def spans(self, first: int = 0, end: int | None = None) -> Iterator[slice]:
         """Runs of curves that are small enough to pad to one length."""
         end = len(self) if end is None else end
         if end - first > 1 and (end - first) * self.count[first:end].max() > _BATCH_CELLS:
-            yield from self.batches(first, (first + end) // 2)
-            yield from self.batches((first + end) // 2, end)
+            yield from self.spans(first, (first + end) // 2)
+            yield from self.spans((first + end) // 2, end)
         else:
-            edges = self.edges[first : end + 1]
-            yield slice(first, end), self._part(slice(edges[0], edges[-1]), edges - edges[0])
+            yield slice(first, end)
 
     def points(self) -> Points:
         """As arguments for the driver."""

@@ -2,16 +2,19 @@
 
 import dataclasses
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
 
 from ..data.source import joined
 from ..data.table import Table, label_of
+from ..errors import listed
 
 _CONTROL = re.compile(r"(?i)(?:(?:solvent|vehicle|negative|untreated) )?(?:control|ctrl)|vehicle|untreated|dmso")
 _QUANTITY = re.compile(r"([-+−]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)?) ?([^\W\d_][^\W_]*(?:/\w+)*|%)?")
 _MOLAR = {"M": 0, "mM": -3, "µM": -6, "μM": -6, "uM": -6, "nM": -9, "pM": -12, "fM": -15}
+_SUMMARIES = ("total", "sum", "mean", "average", "median", "sd")
 _OUTCOMES = (
     ("dead", "alive"),
     ("died", "survived"),
@@ -89,8 +92,15 @@ def read_groups(table: Table, names: list[str]) -> tuple[np.ndarray, np.ndarray]
     return codes.astype(np.int32), labels
 
 
-def note_case_twins(labels: np.ndarray, notes: list[str]) -> None:
-    if labels.dtype == object and len(labels) <= 10_000:
-        twins = pd.Series(labels)[pd.Series(labels).str.lower().duplicated(keep=False)].tolist()
-        if twins:
-            notes.append(f'"{twins[0]}" and another group differ only in letter case, and are fitted apart.')
+def about_the_groups(labels: np.ndarray) -> list[str]:
+    """Names that look like slips. A screen's come from a machine."""
+    if labels.dtype != object or len(labels) > 10_000:
+        return []
+    keys = pd.Series([unicodedata.normalize("NFKC", label).casefold().strip(". \0") for label in labels])
+    notes = [
+        f'"{it}" is fitted as a curve; if that row sums up the others, remove it.'
+        for it in labels[keys.isin(_SUMMARIES)]
+    ]
+    if len(twins := labels[keys.duplicated(keep=False)]):
+        notes.append(f"These groups are spelled almost alike, and are fitted apart: {listed(twins)}.")
+    return notes

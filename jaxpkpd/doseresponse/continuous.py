@@ -26,6 +26,8 @@ COORDINATES = {
     "asymmetry": "log_asymmetry",
     "hormesis": "hormesis",
 }
+_MOST_SEARCHES = 4
+_STEEPEST_START = 20.0  # the change in η over the doses
 _PLAIN = 0.02  # a curve that leaves less than this share of the variation is not called flat
 
 
@@ -52,21 +54,51 @@ def unusable(assays: Assays, fitter: Fitter, settings: Settings) -> np.ndarray:
     return first_found({Finding.TOO_FEW_DOSES: (assays.doses + (assays.controls > 0) < needed) | (assays.doses < 1)})
 
 
+def _given(search: LeastSquares, settings: Settings, point: np.ndarray, sign: float) -> Setup:
+    """Each curve's best fit, from all its starts, when the shared parameters have these values."""
+    values = {name: point[search.curve.index(COORDINATES[name])] for name in settings.shared}
+    logarithms = {"hill", "asymmetry", *["ED50", "midpoint"] * search.curve.log_dose}
+    fixed = {
+        name: np.exp(it) * (sign if name == "hill" else 1) if name in logarithms else it for name, it in values.items()
+    }
+    return search.under(settings.replace(fixed={**settings.fixed, **fixed}, shared=())).run()[0]
+
+
+def _jointly(search: LeastSquares, fitter: Fitter, setup: Setup, squares: np.ndarray) -> _Optimum:
+    """From the medians of the separate fits, led by the clear ones.
+
+    A curve's best shape depends on the shared values, so each is searched afresh whenever those have settled.
+    """
+    weight, shared = np.maximum(search.variation - squares, 0) + 1e-300, fitter.is_shared
+    point = np.quantile(setup.start, 0.5, axis=0, weights=weight, method="inverted_cdf")
+    if "log_slope" in fitter.shared:  # a step has no gradient to leave it by
+        point[3] = max(min(point[3], np.log(_STEEPEST_START / np.median(search.width))), setup.lower[:, 3].min())
+    sign = 1.0 if weight @ setup.anchor.sign >= 0 else -1.0
+    sd = np.full(len(weight), np.sqrt(np.sum(squares + 1e-10 * search.variation) / search.count.sum()) or 1.0)
+    best: tuple[Setup, Solution] | None = None
+    for _ in range(_MOST_SEARCHES):
+        setup = _given(search, search.settings, point, sign)
+        lower, upper = search.bounds(slice(None), setup.anchor.sign)
+        setup.lower[:, shared], setup.upper[:, shared] = lower[:, shared].min(axis=0), upper[:, shared].max(axis=0)
+        setup = setup._replace(sd=sd)
+        if best is not None:
+            lead = best[1].value - fitter.advance(search.means, setup, 1).value
+            if lead.max() < 1e-3:
+                break
+            put(setup, worse := np.flatnonzero(lead < 0), take(best[0], worse))
+        found = fitter.solve(search.means, setup)
+        best, point = (setup._replace(start=found.point), found), found.point[0]
+    assert best is not None
+    squares = 2 * best[1].value * sd**2 + search.within
+    return _Optimum(*best, squares, search.variation - squares, sd**2)
+
+
 def _least_squares(search: LeastSquares, fitter: Fitter) -> _Optimum:
-    """A shared coordinate starts at the median of the separate fits, led by the clear ones."""
     setup, found = search.run()
-    squares, variance = search.squares(found), search.variance(found)
+    squares = search.squares(found)
     if fitter.shared:
-        weight = np.maximum(search.variation - squares, 0) + 1e-300
-        if "log_slope" in fitter.shared:
-            setup = search.turned(setup, setup.anchor.sign != (1 if weight @ setup.anchor.sign >= 0 else -1))
-        for j in np.flatnonzero(fitter.is_shared):
-            setup.start[:, j] = np.quantile(setup.start[:, j], 0.5, weights=weight, method="inverted_cdf")
-            setup.lower[:, j], setup.upper[:, j] = setup.lower[:, j].min(), setup.upper[:, j].max()
-        variance = np.full(len(weight), np.sum(squares + 1e-10 * search.variation) / search.count.sum() or 1.0)
-        found = fitter.solve(search.means, setup := setup._replace(sd=np.sqrt(variance)))
-        setup, squares = setup._replace(start=found.point), 2 * found.value * variance + search.within
-    return _Optimum(setup, found, squares, search.variation - squares, variance)
+        return _jointly(search, fitter, setup, squares)
+    return _Optimum(setup, found, squares, search.variation - squares, search.variance(found))
 
 
 def _residuals(assays: Assays, curve: Curve, setup: Setup) -> np.ndarray:
@@ -91,6 +123,7 @@ def _without_spikes(assays: Assays) -> Assays:
         before[first], after[last] = y[first], y[last]
         return np.clip(y, np.minimum(before, after), np.maximum(before, after)), (before + after) / 2
 
+    assays = assays.replace(y=assays.y[np.lexsort((assays.y, np.cumsum(assays.is_new_dose)))])  # whatever the row order
     median, between = smoothed(assays.y)
     spike = abs(assays.y - median)
     worst = (spike > 0) & (spike == assays.spread(assays.max(spike)))
@@ -117,6 +150,21 @@ def _robust(assays: Assays, fitter: Fitter, settings: Settings, plain: Fitter, s
     return _Optimum(*best, squares, gain, np.ones(len(assays)))
 
 
+def _hubers_factor(assays: Assays, fitter: Fitter, setup: Setup, df: np.ndarray, information: str) -> np.ndarray:
+    """On the covariance of a robust fit, so that it holds whether or not the errors do follow Student's t.
+
+    With ψ the slope of the loss, and m the mean of ψ′:
+
+        covariance = K² σ² (JᵀJ)⁻¹ Σψ² / ((n − p) m²),      K = 1 + p var(ψ′) / (n m²)
+    """
+    squared = (_residuals(assays, fitter.objective.curve, setup) / assays.spread(np.exp(setup.start[:, -1]))) ** 2
+    weight, count = (ROBUST_DF + 1) / (ROBUST_DF + squared), pooled(fitter, assays.count)
+    bend = weight * (ROBUST_DF - squared) / (ROBUST_DF + squared)
+    pulls, mean, second = (pooled(fitter, assays.sum(it)) / count for it in (weight**2 * squared, bend, bend**2))
+    assumed = mean if information == "observed" else (ROBUST_DF + 1) / (ROBUST_DF + 3)  # for ψ′, by the information
+    return (1 + (1 - df / count) * (second / mean**2 - 1)) ** 2 * pulls * count / df / mean**2 * assumed
+
+
 def estimate(assays: Assays, fitter: Fitter, settings: Settings) -> Fitted:
     plain, curve = fitter_for(settings.replace(robust=None), fitter.driver), fitter.objective.curve
     search = LeastSquares(assays, plain.alone(), settings)
@@ -129,6 +177,8 @@ def estimate(assays: Assays, fitter: Fitter, settings: Settings) -> Fitted:
     mean_square, by_row = pooled(fitter, squares) / df, settings.robust or settings.information == "sandwich"
     trend = np.column_stack([np.where(assays.variation > 0, gain / own / mean_square, 0.0), own, df])
     dispersion = pooled(fitter, assays.count) / df if by_row else mean_square / variance
+    if settings.robust:
+        dispersion = _hubers_factor(assays, fitter, setup, df, settings.information)
 
     (steps, around), (tails, beyond) = (
         it(means, curve, setup, settings) for it in (degenerate.steps, degenerate.tails)

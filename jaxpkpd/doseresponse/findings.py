@@ -29,6 +29,7 @@ class Finding(enum.IntEnum):
     BELOW_RANGE = enum.auto()
     ABOVE_RANGE = enum.auto()
     UNBOUNDED = enum.auto()
+    NO_PROFILE = enum.auto()
     VAGUE = enum.auto()
     NOT_REACHED = enum.auto()
     NO_PLATEAU = enum.auto()
@@ -59,6 +60,7 @@ MESSAGES = {
     Finding.BELOW_RANGE: "outside the tested range: below the lowest dose",
     Finding.ABOVE_RANGE: "outside the tested range: above the highest dose",
     Finding.UNBOUNDED: "no finite limits: the slope is not clearly different from 0",
+    Finding.NO_PROFILE: "no profile limit: the likelihood has another optimum, or cannot be followed so far",
     Finding.VAGUE: "not determined: its limits reach beyond both ends of the doses",
     Finding.NOT_REACHED: "the curve does not reach this response",
     Finding.NO_PLATEAU: "extrapolated: the doses end before the curve is halfway to this plateau",

@@ -16,6 +16,8 @@ from ..errors import DataError, InputError, listed
 from .cells import is_dose, read_doses, read_groups, read_responses
 from .settings import is_number
 
+_ADVICE = "name the columns of a long table with dose and response"
+
 
 class Columns(NamedTuple):
     """What to read. Without `dose` and `response`, the header holds the doses."""
@@ -50,11 +52,9 @@ def _table(cells: Cells, origin: str, columns: Columns, needed: Sequence[str]) -
     for name in needed:
         if (blank := blank & table.column(name).isna().to_numpy()).sum() == 0:
             break
-    if columns.dose and (~blank).sum() > 1:
-        first = [str(table.column(name).iloc[blank.argmin()]).strip() for name in needed[:2]]
-        blank[blank.argmin()] = not any(is_dose(it) or re.match(r"[-+−<>]?[.,]?\d(?!/)", it) for it in first) and (
-            first != ["nan", "nan"] or table.is_numeric(needed[0])
-        )
+    if columns.dose and (~blank).sum() > 1:  # a first row without any number holds the units
+        first = [str(table.column(name).iloc[blank.argmin()]).strip() for name in needed]
+        blank[blank.argmin()] = not any(is_dose(it) or re.match(r"[-+−<>]?[.,]?\d(?!/)", it) for it in first)
     table = table.keep(~blank)
     if not len(table):
         raise DataError(f"{origin}: it has no rows")
@@ -97,36 +97,45 @@ def _header_doses(table: Table, texts: list[str], notes: list[str]) -> tuple[Tab
     return heads, *read_doses(heads, "dose", notes)
 
 
-def _wide_curves(
-    table: Table, groups: list[str], leading: list[str], notes: list[str]
-) -> tuple[np.ndarray, np.ndarray]:
-    """By default the first column names the curves; if it repeats itself, all the `leading` columns do."""
-    if not groups and not leading and len(table) > 1:
+def _wide_curves(table: Table, groups: list[str], others: list[str], notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """`others` are the columns before the doses. By default the first names the curves, or if it repeats, all do."""
+    if not groups and not others and len(table) > 1:
         notes.append("No column names the curves, so each row is one, named by its number.")
         return np.arange(len(table), dtype=np.int32), table.frame.index.to_numpy()
-    if not groups and leading:
-        groups = leading[:1] if table.column(leading[0]).is_unique else leading
+    if not groups and others:
+        groups += others[:1] if table.column(others[0]).is_unique else others
     curve, labels = read_groups(table, groups)
     if len(labels) < len(table):
         notes.append("Rows with the same name are replicates of one curve.")
     return curve, labels
 
 
+def _dose_columns(cells: Cells, origin: str, named: set[str], from_file: bool) -> list[int]:
+    """Their positions. `named` columns have another use."""
+    header = list(cells.frame.columns)
+    at = [i for i, name in enumerate(header) if is_dose(name) and name.lower() not in named]
+    if len(at) < 3:
+        raise DataError(f"{origin}: its columns are {listed(header)}, which are not doses; {_ADVICE}")
+    renamed = [name for name in header if re.fullmatch(r"\d+\.\d+\.\d+|\d.*[^\d.]\.\d+", name)]
+    if renamed and not from_file:
+        raise DataError(f'{origin}: pandas has renamed a repeated dose to "{renamed[0]}"; give the path of the file')
+    for i in sorted(set(range(at[0], at[-1])) - set(at)):
+        if header[i].lower() not in named and cells.frame.iloc[:, i].notna().any():
+            raise DataError(f'{origin}: column {i + 1}, "{header[i]}", stands among the doses but is not named as one')
+    return at
+
+
 def read_wide(
     source: Any, columns: Columns, groups: list[str], notes: list[str]
 ) -> tuple[Entries, np.ndarray, Table, Cells]:
-    advice = "name the columns of a long table with dose and response"
-    cells, origin = open_cells(source, Wanted("three doses or more", (), (), advice, is_dose), columns.sheet)
-    header, named = list(cells.frame.columns), {name.lower() for name in (*groups, clean_name(columns.total))}
-    at = [i for i, name in enumerate(header) if is_dose(name) and name not in groups]
-    if len(at) < 3:
-        raise DataError(f"{origin}: its columns are {listed(header)}, which are not doses; {advice}")
-    if not isinstance(source, str | os.PathLike) and (
-        odd := [name for name in header if re.fullmatch(r"\d+\.\d+\.\d+|\d.*[^\d.]\.\d+", name)]
-    ):
-        raise DataError(f'{origin}: pandas has renamed a repeated dose to "{odd[0]}"; give the path of the file')
-    if stray := [header[i] for i in range(at[0], at[-1]) if i not in at and header[i].lower() not in named | {""}]:
-        raise DataError(f'{origin}: the column "{stray[0]}" stands among the doses but is not one; rename or move it')
+    cells, origin = open_cells(source, Wanted("three doses or more", (), (), _ADVICE, is_dose), columns.sheet)
+    header, named = list(cells.frame.columns), {name.lower() for name in groups}
+    named |= (
+        {clean_name(columns.total).lower()}
+        if isinstance(columns.total, str) and not columns.total.isdecimal()
+        else set()
+    )
+    at = _dose_columns(cells, origin, named, isinstance(source, str | os.PathLike))
     keys = [f"\0{i}" if i in at else name or "curve" * (i == 0) for i, name in enumerate(header)]  # doses may repeat
     table = _table(cells._replace(frame=cells.frame.set_axis(keys, axis=1)), origin, columns, [keys[i] for i in at])
     commas = any(re.match(r"(\d+,\d{1,2}|0,\d+|\d+,\d{4,})(?!\d)", header[i]) for i in at)
@@ -136,6 +145,8 @@ def read_wide(
     curve, labels = _wide_curves(
         table, groups, [key for key in keys[: at[0]] if key.lower() not in named | {""}], notes
     )
+    if unused := [key for key in keys if key[:1] not in ("", "\0") and key not in groups and key.lower() not in named]:
+        notes.append(f"These columns are not named as doses, and are not used: {listed(unused)}.")
     responses, signs = zip(*(read_responses(table, keys[i], notes) for i in at))
     signs = tuple(np.zeros(len(table), bool) if it is None else it for it in signs)
     total = _totals(table, columns.total)

@@ -181,7 +181,12 @@ def compare_estimators(
         else:
             truth = _from_doses(design, total, ed50, slope, Settings(**options))
         known = tuple(_CONTINUOUS) if truth.sd is not None else CHOICES["estimator"]
-        estimators = _listed("estimators", estimators or known, known.__contains__, f"among {', '.join(known)}")
+        estimators = _listed(
+            "estimators",
+            estimators or [it for it in known if _suits(truth, it)],
+            known.__contains__,
+            f"among {', '.join(known)}",
+        )
         counts = [None] if sizes is None else _listed("sizes", sizes, _is_count, "whole numbers from 1")
         levels = _listed(
             "noise", (truth.sd or 0.0) if noise is None else noise, lambda it: is_number(it) and 0 <= it < np.inf, "SDs"
@@ -199,6 +204,21 @@ def compare_estimators(
         )
 
 
+def _settings_for(truth: _Truth, estimator: str) -> Settings:
+    plain = truth.settings.replace(information="expected", interval=None)
+    if truth.sd is None:
+        return plain.replace(estimator=estimator).for_quantal()
+    return plain.replace(robust=_CONTINUOUS[estimator])
+
+
+def _suits(truth: _Truth, estimator: str) -> bool:
+    """Not every estimator takes every option."""
+    try:
+        return bool(_settings_for(truth, estimator))
+    except InputError:
+        return False
+
+
 def _is_count(value: Any) -> bool:
     return is_number(value) and value >= 1 and value % 1 == 0
 
@@ -212,9 +232,8 @@ def _study(truth: _Truth, estimators: list[str], cases: list[Any], replicates: i
     kind = "counts" if is_quantal else "continuous"
     experiment = Experiment(Assays(x, y, total, edges), x, None, np.arange(len(edges) - 1), kind, "the design")
     sizes = [round(float(it[2].mean() if is_quantal else it[0].shape[1] / len(np.unique(it[0][0])))) for it in drawn]
-    tables, plain = [], truth.settings.replace(information="expected", interval=None)
+    tables = []
     for name in estimators:
-        settings = plain.replace(estimator=name) if is_quantal else plain.replace(robust=_CONTINUOUS[name])
         about = pd.DataFrame({"size": sizes, "noise": [float(noise) for _, noise in cases], "estimator": name})
-        tables += [about.join(it) for it in _scored(analyse(experiment, settings), truth, len(cases))]
+        tables += [about.join(it) for it in _scored(analyse(experiment, _settings_for(truth, name)), truth, len(cases))]
     return pd.concat(tables).sort_index(kind="stable", ignore_index=True)

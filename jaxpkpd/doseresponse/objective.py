@@ -85,6 +85,7 @@ class Objective:
     curve: Curve
     loss: str
     empirical: bool = False  # sum the scores' outer products, in place of the Fisher information
+    noise: float = 0.0  # changes in the value that are too small to matter, beyond rounding
     has_fisher: ClassVar[bool] = True
 
     @property
@@ -182,4 +183,4 @@ class Objective:
             gradient, fisher = gradient / variance, fisher / variance ** (1 + self.empirical)
             noise = _ROUNDING * (10 * abs(value) + count * (10 + abs(problem.points.y[0]) * lax.rsqrt(variance)))
         status = first_of((~jnp.isfinite(value + jnp.sum(gradient)), Status.ZERO_LIKELIHOOD))
-        return Evaluation(value, gradient, fisher, noise, jnp.array(False), status)
+        return Evaluation(value, gradient, fisher, noise + self.noise, jnp.array(False), status)

@@ -27,7 +27,12 @@ def direction(assays: Assays, settings: Settings) -> np.ndarray:
     product = assays.moments(assays.proportion, assays.totals).products
     if "slope" in settings.shared:
         product = np.full(len(assays), np.nansum(product))
-    return np.where(product < -1e-9 * abs(assays.highest - assays.lowest), -1.0, 1.0)
+    falls = product < -1e-9 * abs(assays.highest - assays.lowest)
+    if settings.estimator not in ("ml", "pearson") and "slope" not in settings.shared:
+        # These hold the curve's start at the controls' rate, and it cannot rise from 1 or fall from 0.
+        rate = assays.sum(assays.y * ~assays.treated) / assays.sum(assays.totals * ~assays.treated)
+        falls = (falls | (rate == 1)) & (rate != 0)
+    return np.where(falls, -1.0, 1.0)
 
 
 def needs_plateaus(assays: Assays, settings: Settings) -> bool:

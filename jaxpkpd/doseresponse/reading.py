@@ -11,12 +11,13 @@ from ..data.files import Cells, clean_name
 from ..data.table import Table
 from ..errors import DataError, InputError, listed
 from .assays import Assays
-from .cells import note_case_twins
+from .cells import about_the_groups
 from .layouts import Columns, Entries, read_long, read_wide
 from .settings import Settings
 
 _LOG_BASES = {"log10": 10.0, "log2": 2.0, "ln": np.e}
 _SAYS_PERCENT = re.compile(r"(?i)%|percent|(?<![a-z])pct")
+_SAYS_LOG = re.compile(r"(?i)(?<![a-z])(log|ln)(?![a-z])|^log(dose|conc)")
 _SAYS_TOTAL = ("n", "total", "exposed", "tested", "treated")
 
 
@@ -37,7 +38,7 @@ class Experiment:
         return dataclasses.replace(self, **part, order=None, labels=self.labels[curves])
 
 
-def _doses(rows: Entries, present: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+def _doses(rows: Entries, present: np.ndarray, name: str | None, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     """The doses, and x."""
     dose = rows.dose
     rows.refuse(np.isnan(dose) & present, "dose", "the dose is missing; write it in every row, and 0 for a control")
@@ -49,6 +50,8 @@ def _doses(rows: Entries, present: np.ndarray, settings: Settings) -> tuple[np.n
     if not settings.log_dose:
         return dose, dose
     rows.refuse(dose < 0, "dose", "{} is negative; if the doses are logarithms, say so with already_log")
+    if _SAYS_LOG.search(str(name)):
+        rows.refuse(present, "dose", "by its column's name {} is a logarithm; say so with already_log, or rename it")
     return dose, np.log(dose)
 
 
@@ -128,6 +131,7 @@ def _by_dose(found: Experiment) -> Experiment:
 
 
 def _about_the_rows(table: Table, cells: Cells, present: np.ndarray, continuous: np.ndarray | None) -> list[str]:
+    """`continuous`: the responses, if nothing but the lack of a total made them so."""
     notes = []
     if missing := len(present) - np.count_nonzero(present):
         notes.append(f"{missing:,} missing {'response is' if missing == 1 else 'responses are'} left out.")
@@ -136,6 +140,8 @@ def _about_the_rows(table: Table, cells: Cells, present: np.ndarray, continuous:
     totals = [table.spellings[name] for name in _SAYS_TOTAL if name in table]
     if totals and continuous is not None and np.all(continuous[present] % 1 == 0):
         notes.append(f'The response is fitted as continuous. If it is a count, give "{totals[0]}" as the total.')
+    elif continuous is not None and np.nanmin(continuous) >= 0 and np.nanmax(continuous) <= 1:
+        notes.append("The response is fitted as continuous. If it is a proportion of individuals, give a link.")
     return notes
 
 
@@ -153,11 +159,13 @@ def read_experiment(source: Any, columns: Columns, settings: Settings) -> Experi
         present &= (rows.total != 0) | (rows.y != 0)  # a group that was lost
     if not present.any():
         raise DataError(f"{table.source}: there are no responses")
-    dose, x = _doses(rows, present, settings)
+    dose, x = _doses(rows, present, columns.dose, settings)
     kind, y, total = _responses(rows, present, columns, settings)
 
-    note_case_twins(labels, notes)
-    notes += _about_the_rows(table, cells, present, y if kind == "continuous" else None)
+    notes += about_the_groups(labels)
+    notes += _about_the_rows(
+        table, cells, present, y if kind == "continuous" and not settings.asks_for_continuous else None
+    )
     spelled = (table.spellings.get(clean_name(getattr(columns, it)).lower(), it) for it in ("dose", "response"))
     about = labels, kind, table.source, next(spelled), next(spelled), tuple(dict.fromkeys(notes))
     curve, parts = rows.curve, [x, y, total, dose]

@@ -92,7 +92,8 @@ class Rows:
         """With the curve's finding, if it is among these or none are given. A shared row outlives one flat curve."""
         finding = self.fitted.finding
         applies = np.isin(finding, findings) if findings else finding != Finding.OK
-        applies &= not row.is_shared or bool(np.all(applies | ~has_fit(finding)))
+        if row.is_shared:
+            applies, finding = np.all(applies | ~has_fit(finding)), finding[has_fit(finding)].max(initial=0)
         return row._replace(finding=np.where(applies, finding, row.finding))
 
     def _coordinate(self, name: str) -> Row:
@@ -162,6 +163,7 @@ class Rows:
         elif interval == "profile":
             estimate = np.where(self.flat | self.bracketed, np.nan, row.estimate)
             row = row.with_limits(*profile_limits(self.analysis, effect, estimate, row.se))
+            row = row.found({Finding.NO_PROFILE: np.isnan(row.lower + row.upper) & ~np.isnan(estimate + self.t)})
         row = self._judged(row)
         bracketed = np.isin(row.finding, _UNBOUNDED_FITS)
         row = row.without(bracketed)

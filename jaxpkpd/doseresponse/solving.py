@@ -26,6 +26,8 @@ FIRST_ROUND, LATER_ROUND, _MOST_ROUNDS = 9, 20, 30
 _STALLED = 1e-4  # a later round that gains less log-likelihood is creeping along a valley that has no lowest point
 _OPTIMISER = LevenbergMarquardt(tolerance=1e-11, max_iterations=LATER_ROUND + 1)
 _NEWTON = dataclasses.replace(_OPTIMISER, damping=1e-6, secant=False)
+_JOINT = dataclasses.replace(_OPTIMISER, max_iterations=100)
+_CREEP = 1e-6  # in a joint fit, a search whose promised gain stays near this is at its end
 _NUDGE = 1e-4  # in standard errors: the step of a difference of gradients
 
 
@@ -142,7 +144,7 @@ class Fitter:
             **dict.fromkeys(("low", "high", "mean", "weight", "a", "b", "c"), nothing),  # there are no priors
             held=space.lower == space.upper,
         )
-        finder = Finder(self.driver, self.objective, _OPTIMISER, True, size, False)
+        finder = Finder(self.driver, dataclasses.replace(self.objective, noise=_CREEP), _JOINT, True, size, False)
         end = finder(cast(Any, problem._replace(space=space)))
         return Solution(end.point, end.found.value, end.found.gradient, end.found.fisher, end.status)
 

@@ -1,5 +1,6 @@
 """The least-squares optimum of each continuous curve alone, from starts of its own."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,10 @@ class LeastSquares:
         # Residuals this small are rounding, and a perfect fit must not have an infinite likelihood.
         self.floor = 1e-18 * self.variation / self.count + np.square(1e-13 * assays.mean)
         self.floor[self.floor == 0] = 1.0
+
+    def under(self, settings: Settings) -> "LeastSquares":
+        (other := copy.copy(self)).settings = settings
+        return other
 
     def _stated(self, name: str) -> tuple[float, float]:
         """A coordinate's range, as far as the user gave it."""
@@ -165,7 +170,7 @@ class LeastSquares:
         loose = (reach > _UNTOUCHED) & np.isfinite(low + high) & (not self.settings.constrains("ED50"))
         start[loose, 2] = (low + high)[loose] / 2
 
-    def turned(self, setup: Setup, which: np.ndarray) -> Setup:
+    def _turned(self, setup: Setup, which: np.ndarray) -> Setup:
         """The same curves, `which` of them with the other sign and their plateaus swapped."""
         start = setup.start.copy()
         start[which, :2] = start[which, 1::-1]
@@ -175,7 +180,7 @@ class LeastSquares:
         """With top above bottom, where the bounds allow the same fit that way round."""
         wrong, (least, most) = setup.start[:, 1] < setup.start[:, 0], self.settings.range_of("hill")
         if len(curves := np.flatnonzero(wrong & (least < 0 < most))):
-            other, end = self._solved(curves, take(self.turned(setup, wrong), curves))
+            other, end = self._solved(curves, take(self._turned(setup, wrong), curves))
             end.value[end.point[:, 1] < end.point[:, 0]] = np.inf
             _keep_better((setup, found), curves, (other, end), -1e-6)
         return setup, found

@@ -92,7 +92,7 @@ def statistics(analysis: Analysis) -> pd.DataFrame:
         variance, own = pooled(fitter, fitted.misfit) / pooled(fitter, count), own + (not fitter.shared)
         log_likelihood = -(count * np.log(2 * np.pi * variance) + np.nan_to_num(fitted.misfit / variance)) / 2
         log_likelihood = -fitted.value if analysis.settings.robust else log_likelihood
-        variation = np.concatenate([part.variation for _, part in analysis.assays.batches()])
+        variation = np.concatenate([part.variation for _, part, _ in analysis.batches()])
         sd = np.exp(fitted.point[:, -1]) if analysis.settings.robust else np.sqrt(pooled(fitter, fitted.misfit) / spare)
         fit = {
             "rss": fitted.misfit,
