@@ -78,7 +78,7 @@ def estimate_input(
     if not (isinstance(replicates, int) and 20 <= replicates <= 100_000):
         raise InputError(f"replicates must be a whole number from 20 to 100,000, not {replicates!r}")
     settings = Sampling(**(SAMPLING | {"draws": None} if "ess" in sampling else SAMPLING) | sampling, seed=seed)
-    general, bounds = Settings(solver=solver or Solver(rtol=1e-6), cores=cores, progress=progress), dict(bounds or {})
+    general, bounds = Settings(solver=solver or Solver(rtol=1e-5), cores=cores, progress=progress), dict(bounds or {})
     problem = pose_inputs(model, data, observe, inputs, list(bounds), method == "collocation", general)
     problem = problem._replace(setup=problem.setup._replace(limits=limits_of(problem, bounds)))
     if method != METHODS[0] and (problem.shared & ~problem.is_sd & ~problem.is_weight).any():
@@ -93,13 +93,13 @@ def estimate_input(
         solved.status[problem.study.counts == 0] = Status.NO_OBSERVATIONS
     elif failed(solved.status).any():
         solved.status[~failed(solved.status)] = Status.ANOTHER_SUBJECT_FAILED
-    seen, quantities, posterior = maximiser.appraise(problem.setup, solved.point), Quantities(problem), None
+    seen, quantities, posterior = solved.seen, Quantities(problem), None
     if (sound := ~failed(solved.status)).any() and not np.any(seen.freedom[sound] > 0):
         raise ModelError("the observed outputs do not depend on the inputs")
 
     cloud, status = Cloud("none", solved.point[:, None]), solved.status
     if uncertainty == "quadratic":
-        cloud = quadratic(problem, solved, seen)
+        cloud = quadratic(problem, solved)
     elif uncertainty == "bootstrap":
         cloud = bootstrap(maximiser, solved, replicates, seed)
     elif uncertainty == "mcmc":

@@ -23,6 +23,9 @@ from ..solve.stepwise import Steps, Stepwise
 from ..status import Status, flag
 from .curves import Curve, Form
 
+# A sampler's gradient only steers its proposals, which the density then judges, so it need not be accurate.
+_SAMPLED_SLOPES = 3e-3
+
 
 class Limits(NamedTuple):
     """Bounds on the curves' Bernstein values and on the bounded states, at every record: (records, quantities).
@@ -212,12 +215,12 @@ class _Solving(NamedTuple):
 class _Predict:
     objective: InputObjective
 
-    def steps(self, it: _Solving, derivatives: bool, starts: Any = None) -> Steps:
+    def steps(self, it: _Solving, derivatives: bool, starts: Any = None, slope_tolerance: float = 0.0) -> Steps:
         solve, values = self.objective.solve, self.objective.values(it.theta, it.problem)
         count = sum(values[i].size for i in solve.estimated)
         sizes = (jnp.maximum(abs(it.slope[:count]), 1e-200), jnp.ones(len(solve.own))) if derivatives else None
         own = values[: len(solve.program.skeleton.places)]
-        return solve(own, it.problem.subject, it.nodes, it.given, it.amount, sizes, starts)
+        return solve(own, it.problem.subject, it.nodes, it.given, it.amount, sizes, starts, slope_tolerance)
 
     def __call__(self, it: Any) -> Any:
         steps = self.steps(it, False)
@@ -247,7 +250,11 @@ class _Misfit(_Predict):
     order: Order
 
     def __call__(self, it: Any) -> Any:
-        model, measured, steps = self.objective.model, it.problem.measured, self.steps(it, self.order > Order.VALUE)
+        model, measured, steps = (
+            self.objective.model,
+            it.problem.measured,
+            self.steps(it, self.order > Order.VALUE, None, _SAMPLED_SLOPES),
+        )
 
         def misfit(theta: Array, reported: list[Array]) -> Array:
             values = self.objective.values(theta, it.problem)

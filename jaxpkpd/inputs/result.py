@@ -27,8 +27,9 @@ from ..posterior.result import Posterior
 from ..report.page import as_text, overview
 from ..report.tables import describe_statuses, in_file_order, messages, name_subjects, summary_tables
 from ..status import Status, failed
+from .appraisal import Appraisal
 from .objective import InputObjective, Setup
-from .optimum import Appraisal, Maximiser
+from .optimum import Maximiser
 from .quantities import Quantities, grid_of
 from .uncertainty import Cloud
 from .weights import Sweep, criteria, sweep

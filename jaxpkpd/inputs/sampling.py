@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..batch.task import take
+from ..batch.task import put, take
 from ..mcmc.density import Local, Order
 from ..mcmc.frame import laplace_frame, root_of_inverse
 from ..mcmc.kernels import KERNELS
@@ -17,10 +17,12 @@ from ..posterior.draws import Draws, Sampling, Start
 from ..posterior.run import check_size, draw
 from ..posterior.target import Batch, Target, seeds_for
 from ..status import failed
+from .appraisal import Appraisal
 from .objective import InputObjective, Setup
-from .optimum import Appraisal, Maximiser, Solved
+from .optimum import Maximiser
 from .problem import InputProblem
 from .quantities import Quantities
+from .shooting import Solved
 
 _MARGIN = 0.01  # by which chains start inside a bound, relative to the size of what it bounds
 
@@ -96,13 +98,14 @@ def _inside(maximiser: Maximiser, solved: Solved) -> tuple[np.ndarray, Appraisal
     """Where the chains start, which is the MAP unless that lies on a bound."""
     setup, point = maximiser.problem.setup, solved.point
     if (limits := setup.limits) is not None:
-        size = np.nan_to_num(abs(maximiser.appraise(setup, point).limited)).max(axis=1, keepdims=True)
+        size = np.nan_to_num(abs(solved.seen.limited)).max(axis=1, keepdims=True)
         margin = _MARGIN * np.minimum(size, limits.upper - limits.lower)
         margin[:, :, len(maximiser.problem.objective.solve.own) :] *= (maximiser.problem.setup.clock[..., 1:] > 0) / 10
         narrower = limits._replace(lower=limits.lower + margin, upper=limits.upper - margin)
         inner = maximiser(setup._replace(limits=narrower), point)
-        point = np.where(failed(inner.status)[:, None], point, inner.point)
-    return point, maximiser.appraise(setup, point)
+        sound = np.flatnonzero(~failed(inner.status))
+        put(solved := jax.tree.map(np.array, solved), sound, take(inner, sound))
+    return solved.point, solved.seen
 
 
 def _axes(problem: InputProblem, mode: np.ndarray, metric: np.ndarray) -> list[Axes]:

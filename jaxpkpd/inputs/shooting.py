@@ -1,53 +1,64 @@
-"""Multiple shooting: the states at the records are unknowns too, and join up only as the search converges.
+"""One subject's search for its MAP, by single or multiple shooting.
 
-Each Gauss-Newton step eliminates them through the linearised joins, so it costs no more than one of single shooting.
+In multiple shooting the states at the records are unknowns too, and join up only as the search converges. Each
+Gauss-Newton step eliminates them through the linearised joins, so it costs no more than one of single shooting.
 """
 
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..arrays import select, total
-from ..optimise.search import Optimiser, Search
+from ..optimise.levenberg import LevenbergMarquardt
+from ..optimise.search import Search
 from ..status import Status
-from .objective import InputObjective
+from .appraisal import Appraisal, appraise
+from .objective import InputObjective, Path
 
+OPTIMISER = LevenbergMarquardt(tolerance=1e-9, max_iterations=500)
 _CLOSED = 1e-6  # the largest gap at convergence, relative to the state's size
 
 
-class _Shots(NamedTuple):
-    """The states at the best point after each record, joined to first order, and their slopes."""
-
-    search: Search
-    states: list[Array]
-    slopes: list[Array]
-
-    @property
-    def status(self) -> Array:
-        return self.search.status
+class Solved(NamedTuple):
+    point: Any
+    status: Any
+    out_of_steps: Any
+    seen: Appraisal
 
 
 @dataclasses.dataclass(frozen=True)
-class MultipleShooting:
+class Shooting:
     objective: InputObjective
-    optimiser: Optimiser
+    lifted: bool  # whether the states are unknowns too
 
-    def init(self, problem: Any) -> _Shots:
-        point, count = problem.space.start, len(self.objective.solve.program.states)
-        states = self.objective.predict(point, problem.data).values[:count]
-        return _Shots(self.optimiser.start(point, True), states, [jnp.zeros((len(it), len(point))) for it in states])
+    def __call__(self, problem: Any, integrated: Array) -> Solved:
+        point, setup = problem.space.start, problem.data
+        shapes = jax.eval_shape(self.objective.predict, point, setup).values
+        values = self.objective.predict(point, setup).values if self.lifted else [jnp.zeros(it.shape) for it in shapes]
+        path = Path(values, [jnp.zeros((len(it), len(point))) for it in values], jnp.int32(Status.OK))
+        search, path = jax.lax.while_loop(
+            lambda carry: carry[0].status == Status.RUNNING,
+            lambda carry: self.step(*carry, problem),
+            (OPTIMISER.start(point, True), path),
+        )
+        seen = appraise(self.objective, search.point, integrated, setup, path)
+        return Solved(search.point, search.status, search.out_of_steps, seen)
 
-    def step(self, shots: _Shots, problem: Any) -> _Shots:
-        search, space, count = shots.search, problem.space, len(shots.states)
-        ends = [state + slope @ (search.trial - search.point) for state, slope in zip(shots.states, shots.slopes)]
-        path = self.objective.path(search.trial, problem.data, [it[:-1] for it in ends])
+    def step(self, search: Search, best: Path, problem: Any) -> tuple[Search, Path]:
+        """`best` is the path at the best point, with its shots joined to first order."""
+        starts, step = None, search.trial - search.point
+        if self.lifted:
+            pairs = list(zip(best.values, best.slopes))[: len(self.objective.solve.program.states)]
+            starts = [(state + slope @ step)[:-1] for state, slope in pairs]
+        path = self.objective.path(search.trial, problem.data, starts)
         found = self.objective.along(search.trial, problem.data, path)
-        gaps = total(jnp.sum(gap**2) / (jnp.max(it**2) + 1e-300) for gap, it in zip(path.gaps, path.values))
+        gaps = total(jnp.sum(gap**2) / (jnp.max(it**2) + 1e-300) for gap, it in zip(path.gaps or (), path.values))
         # Joining the shots to first order leaves an error of about this size, so it counts against the trial.
         found = found._replace(value=found.value + gaps * (10 + abs(found.value)))
-        search = self.optimiser.update(search, found, space, ~space.held)
+        search = OPTIMISER.update(search, found, problem.space, ~problem.space.held)
         unjoined = (search.status == Status.OK) & search.accepted & (gaps > _CLOSED**2)
         search = search._replace(status=jnp.where(unjoined, Status.RUNNING, search.status).astype(jnp.int32))
-        return _Shots(search, *select(search.accepted, (path.values[:count], path.slopes[:count]), shots[1:]))
+        return search, select(search.accepted, path._replace(gaps=None), best)

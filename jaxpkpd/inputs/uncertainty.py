@@ -17,8 +17,9 @@ from ..posterior.predictive import quantiles
 from ..posterior.target import seeds_for
 from ..status import failed
 from .objective import InputObjective, Setup
-from .optimum import Appraisal, Maximiser, Solved
+from .optimum import Maximiser
 from .problem import InputProblem
+from .shooting import Solved
 
 KINDS = ("mcmc", "quadratic", "bootstrap", "none")
 _STEP = 1e-3  # in standard deviations
@@ -48,9 +49,9 @@ class Cloud(NamedTuple):
         return {"estimate": mean if self.kind == "mcmc" else best, "se": se, "lower": lower, "upper": upper}
 
 
-def quadratic(problem: InputProblem, solved: Solved, seen: Appraisal) -> Cloud:
+def quadratic(problem: InputProblem, solved: Solved) -> Cloud:
     """The normal with the Gauss-Newton matrix as its precision, at the chosen weights."""
-    layout, identity, point = problem.layout(), np.eye(len(problem.shared)), solved.point
+    layout, identity, point, seen = problem.layout(), np.eye(len(problem.shared)), solved.point, solved.seen
     sound = ~failed(solved.status) & np.isfinite(seen.metric).all(axis=(1, 2))
     held = problem.is_weight[:, None] | problem.is_weight[None]
     metric = np.where(held | ~sound[:, None, None], identity, seen.metric)
@@ -91,8 +92,6 @@ def bootstrap(maximiser: Maximiser, solved: Solved, count: int, seed: int) -> Cl
     values = problem.study.driver.quiet().map(_Replicate(problem.objective), keys, solved.point[rows], setup)
     measured = [old._replace(value=new) for old, new in zip(take(problem.study.measured, rows), values)]
     posed = setup.posed._replace(problem=setup.posed.problem._replace(measured=measured))
-    found = dataclasses.replace(maximiser, tolerance=1e-5)(
-        setup._replace(posed=posed), solved.point[rows], jointly=False
-    )
+    found = maximiser(setup._replace(posed=posed), solved.point[rows], jointly=False)
     points = np.where(failed(found.status)[:, None], np.nan, found.point).reshape(len(solved.point), count, -1)
     return Cloud("bootstrap", np.concatenate([solved.point[:, None], points], axis=1))

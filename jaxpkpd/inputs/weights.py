@@ -1,15 +1,16 @@
 """Choosing the weights of the priors, and the SDs of the errors."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ..batch.task import put, take
+from ..batch.task import take
 from ..status import failed
-from .optimum import Appraisal, Maximiser, Solved
+from .appraisal import Appraisal
+from .optimum import Maximiser
 from .settings import RULES
+from .shooting import Solved
 
 OFFSETS = np.log(10) * np.arange(-8, 8) / 2  # of the logarithms of a sweep's weights, which fill a chunk
 _RANGE = -25.0, 14.0  # of the logarithm of a weight
@@ -24,20 +25,19 @@ class Sweep(NamedTuple):
     found: Appraisal
 
 
-def _settle(maximiser: Maximiser, start: np.ndarray, moving: np.ndarray) -> Solved:
+def _settle(maximiser: Maximiser, start: np.ndarray, moving: np.ndarray) -> np.ndarray:
     """Maximise the marginal likelihood over the `moving` weights and SDs, by MacKay's fixed-point iteration.
 
     A weight becomes (directions that the data determine) / 2R, and a variance Σ z² / (n − Σ h) times itself. The
     joint mode would not do: with a flexible input, it has an SD of 0 or a weight without end.
     """
     problem, setup = maximiser.problem, maximiser.problem.setup
-    rough, weights = dataclasses.replace(maximiser, tolerance=1e-5), np.flatnonzero(problem.is_weight)
-    solved = Solved(start.copy(), np.zeros(len(start), np.int32), np.zeros(len(start), bool))
+    points, weights = start.copy(), np.flatnonzero(problem.is_weight)
     running, last, pace = np.arange(len(start)), np.zeros(start.shape), np.ones(start.shape)
     rates = np.stack([curve.weight_prior[:, 1] for curve in setup.curves], axis=1)
     for _ in range(_ROUNDS):
-        put(solved, running, found := rough(own := take(setup, running), solved.point[running]))
-        seen, point, sound = rough.appraise(own, found.point), found.point, ~failed(found.status)[:, None]
+        point, status, _, seen = maximiser(take(setup, running), points[running])
+        sound = ~failed(status)[:, None]
         above, below = seen.informing - seen.gradient, seen.informing - seen.absorbed
         above[:, weights] = np.maximum(seen.determined, 0)
         below[:, weights] = 2 * np.exp(point[:, weights]) * (seen.roughness + rates[running])
@@ -49,11 +49,11 @@ def _settle(maximiser: Maximiser, start: np.ndarray, moving: np.ndarray) -> Solv
         last[running], most = step, np.where(problem.is_sd, 0.7, 1.5)
         new = point + np.clip(pace[running] * step, -most, most) * (moving[running] & (sound | problem.shared))
         new[:, weights] = np.where(moving[running][:, weights], np.clip(new[:, weights], *_RANGE), new[:, weights])
-        solved.point[running], unsettled = new, (abs(new - point) > _SETTLED).any(axis=1)
+        points[running], unsettled = new, (abs(new - point) > _SETTLED).any(axis=1)
         if not unsettled.any():
             break
         running = running if problem.shared.any() else running[unsettled]
-    return solved
+    return points
 
 
 def sweep(maximiser: Maximiser, point: np.ndarray, piece: int) -> Sweep:
@@ -61,8 +61,8 @@ def sweep(maximiser: Maximiser, point: np.ndarray, piece: int) -> Sweep:
     problem, rows = maximiser.problem, np.arange(len(point)).repeat(len(OFFSETS))
     start, setup, entry = point[rows], take(problem.setup, rows), problem.objective.parameters + piece
     start[:, entry] += np.tile(OFFSETS, len(point))
-    solved = dataclasses.replace(maximiser, tolerance=1e-7)(setup, start, jointly=False)
-    found = maximiser.appraise(setup, solved.point)._replace(metric=None, limited=None)
+    solved = maximiser(setup, start, jointly=False)
+    found = solved.seen._replace(metric=None, limited=None)
 
     def shaped(array: np.ndarray) -> np.ndarray:
         array = np.where(failed(solved.status).reshape(-1, *[1] * (array.ndim - 1)), np.nan, array)
@@ -108,8 +108,8 @@ def choose(maximiser: Maximiser) -> tuple[Solved, np.ndarray]:
         if not isinstance(weight := piece.setting.weight, str):
             start[:, k] = np.nan_to_num(np.log(weight / piece.unit_of_weight(curve.level)))
         moving[:, k] = isinstance(weight, str) & ((curve.rank > 0) | (problem.shared[k] & (curve.rank > 0).any()))
-    solved = _settle(maximiser, start, moving) if moving.any() else Solved(start, None, None)
-    point, at_end = solved.point, np.zeros((len(start), len(problem.pieces)), bool)
+    point = _settle(maximiser, start, moving) if moving.any() else start
+    at_end = np.zeros((len(start), len(problem.pieces)), bool)
     for j, piece in enumerate(problem.pieces):
         # MacKay's iteration leaves out how the curvature moves with the weight, so it is exact for linear models only.
         if (rule := piece.setting.weight) in RULES[1:] and piece.setting.has_weight and not piece.setting.shared_weight:

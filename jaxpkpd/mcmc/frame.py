@@ -133,23 +133,29 @@ def laplace_frame(layout: Layout, points: np.ndarray, metrics: np.ndarray) -> Fr
     return Frame.of(layout.pack(points), Arrow(shared_root, follows @ shared_root[..., None, :, :], own_root))
 
 
-def refined(frame: Frame, z: np.ndarray, gradient: np.ndarray | None) -> Frame:
-    """The frame that suits these draws, shrunk towards the present one.
+def refined(frame: Frame, z: np.ndarray, gradient: np.ndarray | None, several: np.ndarray) -> tuple[Frame, np.ndarray]:
+    """The frame that suits these draws, shrunk towards the present one; and their SD along its widest direction.
 
     For a normal posterior the covariance of the gradients is the inverse of the draws'. Their geometric mean
     A # B⁻¹ is then exact from few draws, and otherwise it lies between the posterior's width and its narrows.
+    The spread of draws from `several` modes says nothing of any one mode's width, so it is left out.
     """
 
     def scatter(block: np.ndarray) -> np.ndarray:
-        block, weight = (
-            block - block.mean(axis=-2, keepdims=True),
-            10 + block.shape[-1] * (1 if gradient is not None else 8),
-        )
-        return (block.mT @ block + weight * np.eye(block.shape[-1])) / (block.shape[-2] + weight)
+        block, size = block - block.mean(axis=-2, keepdims=True), block.shape[-1]
+        weight = 10 + size * (8 if gradient is None else 1)
+        return (block.mT @ block + weight * np.eye(size)) / (block.shape[-2] + weight)
 
-    covariances = [scatter(block) for block in frame.factor.blocks(z)]
+    spreads = [
+        np.where(several.reshape(-1, *[1] * (it.ndim - 1)), np.eye(it.shape[-1]), scatter(it))
+        for it in frame.factor.blocks(z)
+    ]
+    covariances, widest = spreads, np.ones(len(z))
     if gradient is not None:
-        roots = [power(it, 0.5) for it in covariances]
+        roots = [power(it, 0.5) for it in spreads]
         covariances = [a @ power(a @ scatter(b) @ a, -0.5) @ a for a, b in zip(roots, frame.factor.blocks(gradient))]
+    for spread, covariance in zip(spreads, covariances):
+        variances = np.linalg.eigvalsh(power(covariance, -0.5) @ spread @ power(covariance, -0.5))
+        widest = np.maximum(widest, variances.reshape(len(z), -1).max(axis=1, initial=1))
     centre = frame.position(z.mean(axis=-2, keepdims=True))[..., 0, :]
-    return Frame.of(centre, frame.factor.stretched(*(power(it, 0.5) for it in covariances)))
+    return Frame.of(centre, frame.factor.stretched(*(power(it, 0.5) for it in covariances))), np.sqrt(widest)

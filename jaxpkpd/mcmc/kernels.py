@@ -15,12 +15,26 @@ from .density import Local, Order
 
 Look = Callable[[Array, Order], Local]
 _DIVERGENCE = 1000.0  # in the energy
-_MOST_DOUBLINGS = 8
+_MOST_LEAPS, _MOST_DOUBLINGS = 100, 7
 
 
 class State(NamedTuple):
     z: Any
     local: Local
+
+
+class Pace(NamedTuple):
+    step_size: Any
+    reach: Any  # how wide the posterior is along its widest direction, which sets the length of a trajectory
+    turn: Any  # counts the chain's transitions
+
+    def scattered(self, irrational: float) -> Array:
+        """Evenly over 0 to 1, like a random number. It is the same for all chains of a chunk, so they keep in step."""
+        return (self.turn + 1) * irrational % 1
+
+    def jittered(self) -> Array:
+        """Some short steps let a chain into the narrows of a posterior, and out again."""
+        return self.step_size * jnp.minimum(1.0, 0.1 + 4.5 * self.scattered(np.sqrt(2)))
 
 
 class Move(NamedTuple):
@@ -40,8 +54,7 @@ class Kernel:
         """What suits a standard normal of `size` dimensions."""
         raise NotImplementedError
 
-    def step(self, key: Array, state: State, look: Look, step_size: Array, turn: Array) -> tuple[State, Move]:
-        """`turn` counts the chain's transitions."""
+    def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
         raise NotImplementedError
 
 
@@ -57,16 +70,6 @@ def differentiable(look: Look) -> Callable[[Array], Array]:
     return density
 
 
-def _scattered(turn: Array, irrational: float) -> Array:
-    """Evenly over 0 to 1, like a random number. It is the same for all chains of a chunk, so they keep in step."""
-    return turn * irrational % 1
-
-
-def _jittered(turn: Array, step_size: Array) -> Array:
-    """Some short steps let a chain into the narrows of a posterior, and out again."""
-    return step_size * jnp.minimum(1.0, 0.1 + 4.5 * _scattered(turn + 1, np.sqrt(2)))
-
-
 @dataclasses.dataclass(frozen=True)
 class HMC(Kernel):
     """Trajectories of varying length, around the quarter turn after which a normal has forgotten its start."""
@@ -77,13 +80,14 @@ class HMC(Kernel):
     def first_step_size(self, size: int) -> Any:
         return 1.1 * size**-0.25
 
-    def leaps(self, turn: Array, step_size: Array) -> Any:
-        return jnp.clip(jnp.round((1.1 + 1.1 * _scattered(turn, (1 + np.sqrt(5)) / 2)) / step_size), 1, 128).astype(int)
+    def leaps(self, pace: Pace) -> Any:
+        length = pace.reach * (1.1 + 1.1 * pace.scattered((1 + np.sqrt(5)) / 2))
+        return jnp.clip(jnp.round(length / pace.step_size), 1, _MOST_LEAPS).astype(int)
 
-    def step(self, key: Array, state: State, look: Look, step_size: Array, turn: Array) -> tuple[State, Move]:
-        start, leaps = hmc.HMCState(state.z, *state.local[:2]), self.leaps(turn, step_size)
+    def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
+        start, leaps = hmc.HMCState(state.z, *state.local[:2]), self.leaps(pace)
         end, info = hmc.build_kernel(divergence_threshold=_DIVERGENCE)(
-            key, start, differentiable(look), _jittered(turn, step_size), jnp.ones_like(state.z), leaps
+            key, start, differentiable(look), pace.jittered(), jnp.ones_like(state.z), leaps
         )
         move = Move(info.acceptance_rate, info.proposal.logdensity, info.is_divergent, leaps)
         return State(end.position, Local(*end[1:])), move
@@ -99,14 +103,14 @@ class MALA(HMC):
     def first_step_size(self, size: int) -> Any:
         return 1.6 * size ** (-1 / 6)
 
-    def leaps(self, turn: Array, step_size: Array) -> Any:
+    def leaps(self, pace: Pace) -> Any:
         return 1
 
 
 @dataclasses.dataclass(frozen=True)
 class NUTS(HMC):
-    def step(self, key: Array, state: State, look: Look, step_size: Array, turn: Array) -> tuple[State, Move]:
-        start, size = hmc.HMCState(state.z, *state.local[:2]), _jittered(turn, step_size)
+    def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
+        start, size = hmc.HMCState(state.z, *state.local[:2]), pace.jittered()
         end, info = nuts.build_kernel(divergence_threshold=_DIVERGENCE)(
             key, start, differentiable(look), size, jnp.ones_like(state.z), _MOST_DOUBLINGS
         )
@@ -133,9 +137,9 @@ class RandomWalk(Kernel):
     def first_step_size(self, size: int) -> Any:
         return 2.38 / np.sqrt(size)
 
-    def step(self, key: Array, state: State, look: Look, step_size: Array, turn: Array) -> tuple[State, Move]:
+    def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
         noise, choice = jax.random.split(key)
-        z = state.z + step_size * jax.random.normal(noise, state.z.shape)
+        z = state.z + pace.step_size * jax.random.normal(noise, state.z.shape)
         return _metropolis(choice, lambda _, new: -new.local.value, state, State(z, look(z, Order.VALUE)))
 
 
@@ -149,12 +153,12 @@ class Componentwise(RandomWalk):
     def first_step_size(self, size: int) -> Any:
         return np.full(size, 2.6)
 
-    def step(self, key: Array, state: State, look: Look, step_size: Array, turn: Array) -> tuple[State, Move]:
+    def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
         entries = jnp.arange(len(state.z))
 
         def move(state: State, entry: Array) -> tuple[State, Move]:
-            size = jnp.where(entries == entry, step_size, 0.0)
-            return RandomWalk().step(jax.random.fold_in(key, entry), state, look, size, turn)
+            alone = pace._replace(step_size=jnp.where(entries == entry, pace.step_size, 0.0))
+            return RandomWalk().step(jax.random.fold_in(key, entry), state, look, alone)
 
         state, moves = lax.scan(move, state, entries)
         return state, Move(moves.acceptance, moves.reached.min(), np.False_, len(entries))
@@ -175,9 +179,9 @@ class SMMALA(MALA):
         drift = step_size**2 / 2 * cho_solve((root, True), origin.local.gradient)
         return _half_log_determinant(root) - jnp.sum((root.T @ (to.z - origin.z - drift)) ** 2) / (2 * step_size**2)
 
-    def step(self, key: Array, state: State, look: Look, step_size: Array, turn: Array) -> tuple[State, Move]:
+    def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
         noise, choice = jax.random.split(key)
-        root, size = jnp.linalg.cholesky(state.local.metric), _jittered(turn, step_size)
+        root, size = jnp.linalg.cholesky(state.local.metric), pace.jittered()
         push = size / 2 * solve_triangular(root, state.local.gradient, lower=True)
         z = state.z + size * solve_triangular(root.T, push + jax.random.normal(noise, state.z.shape))
 
@@ -197,9 +201,9 @@ class RiemannianHMC(HMC):
 
     order = Order.METRIC
 
-    def step(self, key: Array, state: State, look: Look, step_size: Array, turn: Array) -> tuple[State, Move]:
+    def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
         noise, choice = jax.random.split(key)
-        leaps, size = self.leaps(turn, step_size), _jittered(turn, step_size)
+        leaps, size = self.leaps(pace), pace.jittered()
 
         def flow(phase: Array) -> Array:
             """(∂H/∂p, −∂H/∂z)."""

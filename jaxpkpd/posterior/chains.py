@@ -16,6 +16,8 @@ from .transitions import STRETCH, Chain, Counts, Plan, Stretch, Trace
 
 RHAT = 1.01
 _DIVERGENT, _FAILED, _STALLED = 0.005, 0.02, 0.002  # the shares of transitions that are tolerated
+_LONGEST_REACH = 10.0
+_EVALUATIONS = 16  # for each of `max_iterations`; long trajectories count against the limit too
 _CHAINS_AT_ONCE = 1024  # so that progress shows, and the work in hand stays small
 
 
@@ -29,6 +31,7 @@ class _Chains:
             jax.tree.map(np.array, start.frame),
             np.full(groups, kernel.effort),
             np.full(groups, kernel.acceptance),
+            np.ones(groups),
             start.modes,
             start.precisions,
         )
@@ -47,8 +50,9 @@ class _Chains:
         )
 
     def run(self, groups: np.ndarray, draws: int, tuning: bool = False) -> Trace:
-        # A chunk keeps the pace of its slowest chain, so groups of like step size go together.
-        order = np.argsort(self.chain.step_size[groups].reshape(len(groups), -1).mean(axis=1), kind="stable")
+        # A chunk keeps the pace of its slowest chain, so groups with like trajectories go together.
+        step_size = self.chain.step_size[groups].reshape(len(groups), -1).mean(axis=1)
+        order = np.argsort(self.plan.reach[groups] / step_size, kind="stable")
         rows, traces = groups[order].repeat(self.count), []
         plan, chain = take(self.plan, rows), jax.tree.map(np.concatenate, take(self.chain, groups[order]))
         for _ in range(-(-draws // STRETCH)):
@@ -64,17 +68,14 @@ class _Chains:
         return jax.tree.map(lambda *parts: by_group(np.concatenate(parts, axis=1)[:, :draws]), *traces)
 
     def refine(self, groups: np.ndarray, seen: State) -> None:
-        """Fit the frame to these draws. One that spans several modes would suit none, so it stays as it is."""
+        """Fit the frame to these draws."""
         if self.stretch.kernel.order == Order.METRIC:
             return
         z, gradient = jax.tree.map(lambda it: it.reshape(len(groups), -1, it.shape[-1]), (seen.z, seen.local.gradient))
-        if (modes := self.plan.modes) is not None:
-            single = np.flatnonzero(~np.isfinite(modes.log_mass[groups][..., 1:]).any(axis=(1, 2)))
-            groups, z, gradient = take((groups, z, gradient), single)
-        if not len(groups):
-            return
-        old, state = take((self.plan.frame, self.chain.state), groups)
-        put(self.plan.frame, groups, new := refined(old, z, gradient))
+        modes, (old, state) = take(self.plan.modes, groups), take((self.plan.frame, self.chain.state), groups)
+        several = groups < 0 if modes is None else np.isfinite(modes.log_mass[..., 1:]).any(axis=(1, 2))
+        new, widest = refined(old, z, gradient, several)
+        put((self.plan.frame, self.plan.reach), groups, (new, np.minimum(widest, _LONGEST_REACH)))
         self.chain.state.z[groups] = new.whitened(old.position(state.z))
         if gradient is not None:
             pulled = new.factor.transposed_times(old.inverse.transposed_times(state.local.gradient))
@@ -139,6 +140,7 @@ def _until_converged(chains: _Chains, settings: Sampling, watch: Watch, done: An
             [Status.CHAINS_NOT_CONVERGED, Status.DIVERGENCES, Status.MANY_FAILED_SOLVES],
         )
         room = 2 * length * plan.thin[running] <= settings.max_iterations * effort
+        room &= 2 * counts.evaluations <= _EVALUATIONS * settings.max_iterations * effort * chains.count
         again = np.flatnonzero((unmixed | (divergent > _DIVERGENT)) & room)
         done(len(running) - len(again))
         if not len(running := running[again]):

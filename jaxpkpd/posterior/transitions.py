@@ -11,7 +11,7 @@ from jax import Array, lax
 from ..arrays import select
 from ..mcmc.density import Local, Order, status_of
 from ..mcmc.frame import Frame
-from ..mcmc.kernels import Kernel, State
+from ..mcmc.kernels import Kernel, Pace, State
 from ..mcmc.moves import Modes, Precisions
 from ..status import Status
 from .target import Target
@@ -40,6 +40,7 @@ class Plan(NamedTuple):
     frame: Frame
     thin: Any  # transitions for each draw
     acceptance: Any  # what to tune the step size to
+    reach: Any  # as in `Pace`
     modes: Modes | None
     precisions: Precisions | None
 
@@ -63,7 +64,7 @@ class Stretch:
             key, own, other = jax.random.split(key, 3)
             size = jnp.where(tuning, jnp.exp(averages.log_step_size), step_size)
             state, move = self.kernel.step(
-                own, state, lambda z, order: self.look(z, order, plan, data), size, counts.transitions
+                own, state, lambda z, order: self.look(z, order, plan, data), Pace(size, plan.reach, counts.transitions)
             )
             status = status_of(move.reached)
             unsolved = (status != Status.OK) & (status != Status.BEYOND_BOUNDS)

@@ -80,11 +80,13 @@ class Stepwise:
         amount: Array,
         sizes: tuple[Array, Array] | None = None,
         starts: Sequence[Array] | None = None,
+        slope_tolerance: float = 0.0,
     ) -> Steps:
         """`own` and `given` are (records, values), and `amount` is about how much the input brings.
 
         With `sizes`, natural changes of the parameters and of the own values, there are derivatives. With `starts`,
         each record but the first is reached from those states, instead of from where the record before left them.
+        The derivatives are held to the way's tolerance, or to `slope_tolerance` if that is looser.
         """
         states, estimates = len(self.program.states), [values[i] for i in self.estimated]
 
@@ -108,6 +110,7 @@ class Stepwise:
                 found, after = visit([*y, *estimates, *own])
                 return after, (found, None)
             size = jnp.concatenate([*((abs(it) + place.motion.control.atol)[None] for it in y), *sizes])
+            size *= min(1.0, self.program.way.rtol / (slope_tolerance or 1e-300))  # smaller changes are judged less
             (found, after), (slopes, _) = jacobian(visit, [*y, *estimates, *own], size)
             return after, (found, [jnp.zeros(len(size)) if it is None else it / size for it in slopes])
 
