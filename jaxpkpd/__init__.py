@@ -57,6 +57,8 @@ if TYPE_CHECKING:
     from .objective.counts import Poisson as Poisson
     from .optimise.lbfgs import LBFGS as LBFGS
     from .optimise.levenberg import LevenbergMarquardt as LevenbergMarquardt
+    from .population.fit import fit_population as fit_population
+    from .population.result import PopulationFit as PopulationFit
     from .posterior.density import PosteriorDensity as PosteriorDensity
     from .posterior.density import posterior_density as posterior_density
     from .posterior.result import Posterior as Posterior
@@ -102,6 +104,8 @@ _HOMES = {
     "objective.counts": ("Binomial", "LogDensity", "Poisson"),
     "optimise.lbfgs": ("LBFGS",),
     "optimise.levenberg": ("LevenbergMarquardt",),
+    "population.fit": ("fit_population",),
+    "population.result": ("PopulationFit",),
     "solve.settings": ("Solver",),
     "posterior.density": ("PosteriorDensity", "posterior_density"),
     "posterior.result": ("Posterior",),

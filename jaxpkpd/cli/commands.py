@@ -1,5 +1,6 @@
 """The commands that take a config."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -97,4 +98,8 @@ def run(command: str, config_path: Path, data_path: Path | None, out: Path, core
         load(config_path, data_path),
         {"simulate": _simulate, "fit": _fit, "sample": _sample, "deconvolve": _deconvolve}[command],
     )
+    if command == "fit" and config.settings.get("fit", {}).get("method", "individual") not in ("individual", "pooled"):
+        from .population import fit_to_config
+
+        analyse = functools.partial(fit_to_config, out=out)
     return deliver(command, lambda: analyse(config, cores), config.settings, config.data_path, out)

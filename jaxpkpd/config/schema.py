@@ -1,6 +1,7 @@
 """The keys that a config may have, and their types."""
 
 from .checking import Each, either
+from .population import POPULATION
 
 NUMBER_OR_COLUMN = either(float, str)
 PARAMETER = either(
@@ -53,6 +54,7 @@ SCHEMA = {
         "groups": Each([either(float, str)]),
         "covariates": Each(either(float, [float])),
     },
+    "population": POPULATION,
     "solver": {"way": str, "rtol": float, "atol": float, "max_steps": int},
     "simulate": {"outputs": [str], "exposure": [str], "variability": bool, "noise": bool, "seed": int},
     "inputs": Each(
