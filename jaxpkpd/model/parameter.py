@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -28,7 +28,8 @@ class Parameter:
         shared: Estimate one value for all subjects.
         prior: A `NormalPrior`, `LogNormalPrior`, `GammaPrior`, `BetaPrior`, `UniformPrior` or `JointNormalPrior`.
         omega: The between-subject SD on the parameter's own scale: log if it is positive, logit between two
-            bounds that include 0, and otherwise as it is. A per-subject fit takes it as a prior around `value`.
+            bounds that include 0, and otherwise as it is. A per-subject fit takes it as a prior around `value`,
+            and a population fit as a starting value, even if `value` is fixed.
         per_subject: The first axis of `value` runs over subjects.
     """
 
@@ -183,7 +184,7 @@ class Parts(NamedTuple):
 
 def take_apart(module: Any) -> Parts:
     """Split a module into its skeleton and its parameters. Arrays of other modules, such as weights, count too."""
-    leaves, structure = jax.tree.flatten_with_path(module, is_leaf=lambda node: isinstance(node, _Settings))
+    leaves, structure = _leaves(module)
     places = {keystr(path): i for i, (path, _) in enumerate(leaves)}
     found: dict[int, tuple[str, str, Parameter]] = {}  # place -> name, full name, settings
     for path, leaf in leaves:
@@ -216,27 +217,48 @@ def _is_integer_array(leaf: Any) -> bool:
     return eqx.is_array(leaf) and not eqx.is_inexact_array(leaf)
 
 
-def with_values(module: Any, by_subject: dict[int, Any], common: dict[int, Any]) -> Any:
-    """A copy of `module` with new values at these positions of `take_apart`: one for each subject, or one for all."""
-    places = take_apart(module).skeleton.places
-    leaves, structure = jax.tree.flatten_with_path(module, is_leaf=lambda node: isinstance(node, _Settings))
-    changed = {keystr(leaves[places[i]][0]): value for i, value in (by_subject | common).items()}
-    spread = {keystr(leaves[places[i]][0]) for i in by_subject}
-    declared = {
-        keystr(path[:-1]) + at for path, leaf in leaves if isinstance(leaf, _Settings) for at, _, _ in leaf.entries
-    }
-    if foreign := spread - declared:
-        raise ModelError(f"{min(foreign)[1:]} belongs to a module that cannot hold a value per subject; fit it pooled")
+def _leaves(module: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten_with_path(module, is_leaf=lambda node: isinstance(node, _Settings))
+
+
+def paths(module: Any) -> list[str]:
+    """The path to each value, in the order of `take_apart`."""
+    leaves = _leaves(module)[0]
+    return [keystr(leaves[place][0]) for place in take_apart(module).skeleton.places]
+
+
+def _replaced(module: Any, values: dict[str, Any], revise: Callable[[str, Parameter], Parameter]) -> Any:
+    """A copy of `module` with new `values` by their paths, and with each of its settings revised."""
+    leaves, structure = _leaves(module)
 
     def update(path: Any, leaf: Any) -> Any:
         if not isinstance(leaf, _Settings):
-            return changed.get(keystr(path), leaf)
-        owner = keystr(path[:-1])
-        return _Settings(
-            [(at, name, _valued(p, changed.get(owner + at), owner + at in spread)) for at, name, p in leaf.entries]
-        )
+            return values.get(keystr(path), leaf)
+        return _Settings([(at, name, revise(keystr(path[:-1]) + at, p)) for at, name, p in leaf.entries])
 
     return jax.tree.unflatten(structure, [update(path, leaf) for path, leaf in leaves])
+
+
+def with_parameters(module: Any, parameters: dict[int, Parameter]) -> Any:
+    """A copy of `module` with new values and settings at these positions of `take_apart`."""
+    at = paths(module)
+    new = {at[i]: parameter for i, parameter in parameters.items()}
+    return _replaced(module, {path: as_float(parameter.value) for path, parameter in new.items()}, new.get)
+
+
+def with_values(module: Any, by_subject: dict[int, Any], common: dict[int, Any]) -> Any:
+    """A copy of `module` with new values at these positions of `take_apart`: one for each subject, or one for all."""
+    at = paths(module)
+    changed, spread = {at[i]: value for i, value in (by_subject | common).items()}, {at[i] for i in by_subject}
+    declared = {
+        keystr(path[:-1]) + entry[0]
+        for path, leaf in _leaves(module)[0]
+        if isinstance(leaf, _Settings)
+        for entry in leaf.entries
+    }
+    if foreign := spread - declared:
+        raise ModelError(f"{min(foreign)[1:]} belongs to a module that cannot hold a value per subject; fit it pooled")
+    return _replaced(module, changed, lambda path, parameter: _valued(parameter, changed.get(path), path in spread))
 
 
 def _valued(parameter: Parameter, new: Any, by_subject: bool) -> Parameter:

@@ -1,0 +1,1 @@
+"""Population (mixed-effects) fits, and what starts from one."""

@@ -1,0 +1,206 @@
+"""What is computed for one subject: its likelihood at a point, and the mode of its random effects.
+
+One compiled function does both, and so serves every method. The algebra around it is NumPy's, on rows of subjects.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..arrays import dot, outer, select
+from ..batch.task import put, take
+from ..objective.likelihood import Evaluation, Likelihood, Problem
+from ..objective.space import LOG, Space
+from ..optimise.levenberg import LevenbergMarquardt
+from ..status import Status, failed
+from ..tracing import jacobian
+from .problem import Population
+
+
+
+class Visit(NamedTuple):
+    """A subject's likelihood, without the prior of z, at `point`."""
+
+    z: Any
+    point: Any
+    found: Evaluation
+    out_of_steps: Any
+
+    def joint(self) -> np.ndarray:
+        """Minus the log-density of the data and z; infinite where the subject failed."""
+        return np.where(failed(self.found.status), np.inf, self.found.value + (self.z * self.z).sum(axis=-1) / 2)
+
+
+def _inner(a: Any, b: Array) -> Array:
+    """aᵀb, as a loop: one reduction over so many numbers would keep the search out of one kernel."""
+    return lax.scan(lambda sums, rows: (sums + outer(*rows), None), jnp.zeros((a.shape[1], b.shape[1])), (a, b))[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Visit:
+    likelihood: Likelihood
+
+    def __call__(self, problem: Problem, centre: Array, factor: Array, z: Array, searches: Array) -> Visit:
+        size = len(z)
+        optimiser = LevenbergMarquardt(max_iterations=100, tolerance=max(self.likelihood.program.way.precision / 10, 1e-10))
+        # As on a log scale, a step is kept within 2: here, SDs of the population.
+        space = Space(np.full(size, LOG), 1.0, None, None, -np.inf, np.inf, None, None, None, None)
+
+        def step(carry: Any) -> Any:
+            search, best = carry
+            found = self.likelihood.evaluate(centre + dot(factor, search.trial), problem)
+
+            def onwards() -> Any:
+                whitened = found._replace(
+                    gradient=dot(factor.T, found.gradient),
+                    fisher=_inner(factor, _inner(found.fisher, factor)),
+                    collapsed=np.False_,
+                )
+                joint = whitened.plus(dot(search.trial, search.trial) / 2, search.trial, jnp.eye(size))
+                return optimiser.update(search, joint, space, jnp.ones(size, bool))
+
+            def stop() -> Any:
+                return search._replace(status=found.status, out_of_steps=found.status == Status.TOO_MANY_STEPS)
+
+            new = lax.cond(searches > 0, onwards, stop)
+            return new, select(new.accepted | (search.iterations == 0), found, best)
+
+        search = optimiser.start(z, with_fisher=True)
+        search = search._replace(memory=search.memory._replace(damping=jnp.float64(1e-3)))  # most starts are close
+        carry = search, optimiser.start(centre, with_fisher=True).best
+        search, best = lax.while_loop(lambda carry: carry[0].status == Status.RUNNING, step, carry)
+        gave_up = search.out_of_steps & (search.status != Status.OK)
+        status = jnp.where(gave_up, np.int32(Status.TOO_MANY_STEPS), best.status)
+        return Visit(search.point, centre + dot(factor, search.point), best._replace(status=status), gave_up)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bend:
+    """The likelihood's Hessian times a direction, from second-order sensitivities."""
+
+    likelihood: Likelihood
+
+    def __call__(self, problem: Problem, point: Array, direction: Array, _: Array) -> tuple[Array, Array]:
+        def gradient(length: list[Array]) -> tuple[Array, Array]:
+            found = self.likelihood.evaluate(point + length[0] * direction, problem)
+            return found.gradient, found.status
+
+        (_, status), (slope, _) = jacobian(gradient, [jnp.zeros(())], jnp.ones(1))
+        return slope[:, 0], status == Status.TOO_MANY_STEPS
+
+
+class Predicted(NamedTuple):
+    """For each output, arrays along the records. `location` and `scale` are the law's, given the earlier values."""
+
+    misfit: Any
+    prediction: list[Any]
+    location: list[Any]
+    scale: list[Any]
+    residual: list[Any]
+    constants: Any
+    constant_slopes: Any
+    out_of_steps: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Predict:
+    likelihood: Likelihood
+
+    def __call__(self, problem: Problem, point: Array, _: Array) -> Predicted:
+        likelihood, measured = self.likelihood, problem.measured
+        values = likelihood.values_at(point, problem)
+        predicted, status = likelihood.predict(values, problem.subject)
+        laws = likelihood.laws(values, predicted, measured)
+        return Predicted(
+            likelihood.misfit(values, laws, measured),
+            predicted[: len(measured)],
+            [law[0] for law in laws],
+            [law[min(1, len(law) - 1)] for law in laws],
+            [model.residual(data, law) for model, data, law in zip(likelihood.models(values), measured, laws)],
+            *likelihood.constants(point, problem),
+            status == Status.TOO_MANY_STEPS,
+        )
+
+
+class Conditional:
+    """Arguments have a row for each of `subjects`. Rows on which the solver gives up go on to the next way.
+
+    A `trial` that is so wild is simply rejected, until `patient` says that a stiff solver is worth compiling.
+    """
+
+    def __init__(self, population: Population) -> None:
+        self.population, self.patient = population, False
+        self.used = np.zeros(len(population.data), np.int8)  # the last way that each subject has needed
+        self._functions: dict[Any, list[Any]] = {}
+
+    def functions(self, kind: Any) -> list[Any]:
+        if kind not in self._functions:
+            self._functions[kind] = [kind(likelihood) for likelihood in self.population.likelihoods]
+        return self._functions[kind]
+
+    def _map(self, kind: Any, subjects: np.ndarray, *args: Any, option: int = 0, trial: bool = False) -> Any:
+        """`kind(likelihood)` for each row. Its results end with whether the solver gave up."""
+        (first, *others), resident = self.functions(kind), self.population.subjects
+        results = resident.map(first, subjects, *args, option=option)
+        for position, function in enumerate(others[: max(self.used.max(), self.patient)] if trial else others, 1):
+            if not len(rows := np.flatnonzero(results[-1])):
+                break
+            put(results, rows, resident.map(function, subjects[rows], *take(args, rows), option=option))
+            self.used[subjects[rows]] = np.maximum(self.used[subjects[rows]], position)
+        return results
+
+    def at(self, subjects: np.ndarray, points: np.ndarray, trial: bool = False) -> Evaluation:
+        nothing = np.zeros((*points.shape, self.population.cells.effects))
+        return self._map(_Visit, subjects, points, nothing, nothing[:, 0], trial=trial).found
+
+    def modes(self, subjects: np.ndarray, centre: Any, factor: Any, start: Any, trial: bool = False) -> Visit:
+        return self._map(_Visit, subjects, centre, factor, start, option=1, trial=trial)
+
+    def bend(self, subjects: np.ndarray, points: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        return self._map(_Bend, subjects, points, directions)[0]
+
+    def predict(self, subjects: np.ndarray, points: np.ndarray, trial: bool = False) -> Predicted:
+        return self._map(_Predict, subjects, points, trial=trial)
+
+    def best_modes(self, subjects: np.ndarray, centre: Any, factor: Any, known: Visit) -> Visit:
+        """`known`, or a better mode where another start finds one."""
+        starts = np.random.default_rng(0).normal(size=(3, factor.shape[-1]))
+        starts = np.concatenate([0 * starts[:1], starts, -starts])
+        rows = np.arange(len(subjects)).repeat(len(starts))
+        others = self.modes(subjects[rows], centre[rows], factor[rows], np.tile(starts, (len(subjects), 1)), True)
+        best = take(others, others.joint().reshape(-1, len(starts)).argmin(axis=1) + rows[:: len(starts)] * len(starts))
+        better = np.flatnonzero(best.joint() < known.joint() - 1e-4 - np.nan_to_num(known.found.noise))
+        put(known, better, take(best, better))
+        return known
+
+
+def turned(matrices: np.ndarray) -> np.ndarray:
+    return matrices.swapaxes(-1, -2)
+
+
+def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    return (matrices @ vectors[..., None])[..., 0]
+
+
+def precision_of(factor: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+    """H = I + LᵀFL: the precision of z given the data, if the likelihood has the curvature F."""
+    return turned(factor) @ curvature @ factor + np.eye(factor.shape[-1])
+
+
+def solved(matrices: np.ndarray) -> np.ndarray:
+    """The inverses. Where a matrix is singular to rounding, so that its subject is lost anyway, NaN."""
+    try:
+        return np.linalg.inv(matrices)
+    except np.linalg.LinAlgError:
+        singular = (np.linalg.slogdet(matrices)[0] == 0)[..., None, None]
+        return np.linalg.inv(np.where(singular, np.nan, matrices))
+
+
+def predicted_mode(near: Visit, centre: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """The mode under another population, if the likelihood were quadratic around `near`."""
+    fisher = near.found.fisher
+    pull = times(turned(factor), times(fisher, near.point - centre) - near.found.gradient)
+    return np.nan_to_num(times(solved(precision_of(factor, fisher)), pull), posinf=0, neginf=0)

@@ -1,0 +1,224 @@
+"""The population's objective under FO, FOCE and Laplace: its value, gradient and expected information.
+
+With ℓ minus a subject's log-likelihood at u = centre + L z, g its gradient, A its Hessian and F its Fisher matrix,
+
+    value = ℓ + ½ zᵀz + ½ log det H,      H = I + LᵀFL (FOCE) or I + LᵀAL (Laplace),
+
+at the mode, where r = Lᵀg + z = 0. The mode moves with θ, and the determinant with it. With M = L H⁻¹Lᵀ,
+t = ½ tr(M ∂F/∂u) and s = (I + LᵀAL)⁻¹Lᵀt, the implicit function theorem gives
+
+    ∂value/∂centre = a = g + t − A L s,        ∂value/∂L = a zᵀ − g sᵀ + F L H⁻¹.
+
+FOCE takes A and ∂F/∂u from central differences of g and F, which are exact. That needs no second compiled function.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..batch.task import put, take
+from ..objective.likelihood import Evaluation
+from ..status import Status, failed
+from .conditional import Conditional, Visit, precision_of, predicted_mode, solved, times, turned
+from .information import expected_information, on_theta
+
+_SLAB = 2**21  # numbers in the largest array of one pass
+_JUMP = 1e-3  # in ½ log det H, over one step of the differences
+
+
+class Rows(NamedTuple):
+    """The subjects of several populations, sorted by population: other starts, or the replicates of a bootstrap."""
+
+    group: np.ndarray
+    subject: np.ndarray
+    weight: np.ndarray  # how many times the subject counts
+
+    @staticmethod
+    def of(weights: np.ndarray) -> "Rows":
+        """From a (groups, subjects) table."""
+        group, subject = np.nonzero(weights)
+        return Rows(group, subject, weights[group, subject].astype(float))
+
+    def within(self, groups: np.ndarray) -> tuple["Rows", np.ndarray]:
+        """The rows of some groups, numbered afresh, and their positions."""
+        kept = np.flatnonzero(np.isin(self.group, groups))
+        return Rows(np.searchsorted(groups, self.group[kept]), self.subject[kept], self.weight[kept]), kept
+
+    def starts(self) -> np.ndarray:
+        return np.flatnonzero(np.diff(self.group, prepend=-1))
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values * self.weight.reshape(-1, *[1] * (values.ndim - 1)), self.starts())
+
+    def slabs(self, numbers: int) -> Iterator[tuple["Rows", slice]]:
+        """A few rows at a time, if each needs an array of so many numbers."""
+        size = max(16, _SLAB // numbers)
+        for first in range(0, len(self.group), size):
+            part = slice(first, first + size)
+            yield Rows(*(column[part] for column in self)), part
+
+
+class Shares(NamedTuple):
+    """Each row's part in the objective."""
+
+    visit: Visit
+    value: np.ndarray
+    score: np.ndarray  # the derivatives by the centre, then by the cells of L
+
+
+class _Slopes(NamedTuple):
+    hessian: Any  # A
+    by_log_det: Any  # t
+    by_sd: Any  # ∂F/∂u for the errors' SDs
+
+
+def _around(conditional: Conditional, subjects: np.ndarray, visit: Visit, entries: np.ndarray) -> tuple[Any, ...]:
+    """Steps along `entries`, and the changes in g and F to either side: each (rows, 2, entries, ...)."""
+    (count, size), found = visit.point.shape, visit.found
+    width = np.minimum(1.0, 10 / np.sqrt(np.diagonal(found.fisher, axis1=1, axis2=2)[:, entries] + 1e-300))
+    steps = width * np.clip(3 * np.sqrt(conditional.population.precision), 1e-4, 1e-2)
+    moves = steps[:, None, :, None] * np.stack([np.eye(size)[entries], -np.eye(size)[entries]])
+    near = conditional.at(subjects.repeat(2 * len(entries)), (visit.point[:, None, None] + moves).reshape(-1, size))
+    gradient = near.gradient.reshape(count, 2, -1, size) - found.gradient[:, None, None]
+    fisher = near.fisher.reshape(count, 2, -1, size, size) - found.fisher[:, None, None]
+    if (lost := failed(near.status).reshape(count, 2, -1)).any():  # past a bound, such as a lag's: mirror the other
+        gradient = np.nan_to_num(np.where(lost[..., None], -gradient[:, ::-1], gradient))
+        fisher = np.nan_to_num(np.where(lost[..., None, None], -fisher[:, ::-1], fisher))
+    return steps, gradient, fisher
+
+
+def _by_differences(conditional: Conditional, subjects: np.ndarray, visit: Visit, weights: np.ndarray) -> _Slopes:
+    """With t = ½ tr(weights × ∂F/∂u)."""
+    size, sds = visit.point.shape[1], conditional.population.sds
+    steps, gradient, fisher = _around(conditional, subjects, visit, np.arange(size))
+    hessian = (gradient[:, 0] - gradient[:, 1]) / (2 * steps[..., None])
+    up, down = np.einsum("rskij,rij->srk", fisher, weights) / 2
+    # F jumps where a lag passes a sample. That is no slope, so the side without the jump stands for both.
+    change = np.where(abs(up + down) < _JUMP, (up - down) / 2, np.where(abs(up) < abs(down), up, -down))
+    by_sd = (fisher[:, 0, sds] - fisher[:, 1, sds]) / (2 * steps[:, sds, None, None])
+    return _Slopes((hessian + turned(hessian)) / 2, change / steps, by_sd)
+
+
+def _is_positive(matrices: np.ndarray) -> np.ndarray:
+    return (np.linalg.eigvalsh(np.nan_to_num(matrices, posinf=0, neginf=0))[:, 0] > 1e-6)[:, None, None]
+
+
+def _exactly(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> _Slopes:
+    """For Laplace. Third derivatives are symmetric, so with M = Σ c cᵀ, 2t is the sum of the slopes of A c along c."""
+    (count, size, effects), point, fisher = factor.shape, visit.point, visit.found.fisher
+    hessian = conditional.bend(subjects.repeat(size), point.repeat(size, axis=0), np.tile(np.eye(size), (count, 1)))
+    hessian = (hessian.reshape(fisher.shape) + turned(hessian.reshape(fisher.shape))) / 2
+    hessian = np.where(_is_positive(precision_of(factor, hessian)), hessian, fisher)  # a mode on a kink has no A
+    scales, axes = np.linalg.eigh(precision_of(factor, hessian))
+    axes = np.repeat(turned(factor @ axes / np.sqrt(abs(scales))[:, None])[:, None], 2, axis=1)
+    step = np.clip(30 * np.sqrt(conditional.population.precision), 1e-3, 0.1)
+    points = point[:, None, None] + step * np.array([1, -1])[:, None, None] * axes
+    bends = conditional.bend(subjects.repeat(2 * effects), points.reshape(-1, size), axes.reshape(-1, size))
+    changes = bends.reshape(axes.shape) - (axes[:, 0] @ hessian)[:, None]
+    up, down = np.nan_to_num(np.where(np.isnan(changes), -changes[:, ::-1], changes)).swapaxes(0, 1) / 2
+    smooth = abs(((up + down) * axes[:, 0]).sum(axis=2, keepdims=True)) < 10 * step * step + _JUMP
+    nearer = np.linalg.norm(up, axis=2, keepdims=True) < np.linalg.norm(down, axis=2, keepdims=True)
+    change = np.where(smooth, (up - down) / 2, np.where(nearer, up, -down))
+    return _Slopes(hessian, change.sum(axis=1) / step, by_sd(conditional, subjects, visit))
+
+
+def by_sd(conditional: Conditional, subjects: np.ndarray, visit: Visit) -> np.ndarray:
+    """∂F/∂u for the errors' SDs."""
+    if not len(sds := conditional.population.sds):
+        return visit.found.fisher[:, None][:, :0]
+    steps, _, fisher = _around(conditional, subjects, visit, sds)
+    return (fisher[:, 0] - fisher[:, 1]) / (2 * steps[..., None, None])
+
+
+def _conditional(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> tuple[Any, ...]:
+    """The value, its derivatives by the centre and by L, and ∂F/∂u for the SDs."""
+    z, g, curvature = visit.z, visit.found.gradient, visit.found.fisher
+    if laplace := conditional.population.settings.method == "laplace":
+        slopes = _exactly(conditional, subjects, visit, factor)
+        curvature = slopes.hessian
+    precision = precision_of(factor, curvature)
+    reach = factor @ solved(precision)
+    if not laplace:
+        slopes = _by_differences(conditional, subjects, visit, reach @ turned(factor))
+    exact = precision_of(factor, slopes.hessian)
+    hessian = np.where(positive := _is_positive(exact), slopes.hessian, curvature)
+    # The search leaves a small r. One Newton step on paper takes it out of the value and of the gradient.
+    r, pull = times(turned(factor), g) + z, times(turned(factor), slopes.by_log_det)
+    inverse = solved(np.where(positive, exact, precision))
+    s, rest = times(inverse, pull + r), times(inverse, r)
+    gain = np.where((rest * r).sum(axis=1) < 1e-3, (rest * (pull + r / 2)).sum(axis=1), 0.0)
+    a = g + slopes.by_log_det - times(hessian @ factor, s)
+    by_factor = a[:, :, None] * z[:, None] - g[:, :, None] * s[:, None] + curvature @ reach
+    return visit.joint() + np.linalg.slogdet(precision)[1] / 2 - gain, a, by_factor, slopes.by_sd
+
+
+def _first_order(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> tuple[Any, ...]:
+    """As `_conditional`, for the likelihood that is quadratic around z = 0, whose mode is at u = centre + m."""
+    g, fisher = visit.found.gradient, visit.found.fisher
+    precision = precision_of(factor, fisher)
+    reach = factor @ solved(precision)
+    z = -times(turned(reach), g)
+    m = times(factor, z)
+    slopes = _by_differences(conditional, subjects, visit, reach @ turned(factor) + m[:, :, None] * m[:, None])
+    value = visit.found.value + (np.linalg.slogdet(precision)[1] + (g * m).sum(axis=1)) / 2
+    by_factor = (g + times(fisher, m))[:, :, None] * z[:, None] + fisher @ reach
+    return value, g + slopes.by_log_det + times(slopes.hessian, m), by_factor, slopes.by_sd
+
+
+def find_modes(
+    conditional: Conditional, subjects: np.ndarray, centre: Any, factor: Any, near: Visit | None, thorough: bool
+) -> Visit:
+    """From where `near` predicts them, or else from z = 0. If `thorough`, from several other starts too."""
+    start = np.zeros(factor[:, 0].shape) if near is None else predicted_mode(near, centre, factor)
+    visit = conditional.modes(subjects, centre, factor, start, trial=near is not None and not thorough)
+    if len(again := np.flatnonzero(failed(visit.found.status) | thorough)):
+        put(visit, again, conditional.best_modes(subjects[again], centre[again], factor[again], take(visit, again)))
+    return visit
+
+
+def _harmless(visit: Visit) -> Visit:
+    """A failed subject's numbers as zeros, which the linear algebra can take."""
+    if not (lost := failed(visit.found.status)).any():
+        return visit
+    found = visit.found
+    gradient, fisher = np.where(lost[:, None], 0, found.gradient), np.where(lost[:, None, None], 0, found.fisher)
+    return visit._replace(found=found._replace(gradient=gradient, fisher=fisher))
+
+
+@np.errstate(all="ignore")  # a rejected trial's NaNs are expected
+def evaluate(
+    conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None = None, thorough: bool = False
+) -> tuple[Evaluation, Shares]:
+    """Minus the log-likelihood of each group at its row of `theta`."""
+    population = conditional.population
+    (centres, factors), cells, first_order = population.centre_and_factor(theta), population.cells, population.settings.method == "fo"
+    size = centres.shape[1] + len(cells.rows)
+    information, slabs = np.zeros((len(theta), size, size)), []
+    for slab, part in rows.slabs(2 * centres.shape[1] ** 3):
+        centre, factor, subjects = centres[slab.group], factors[slab.group], slab.subject
+        if first_order:
+            found = conditional.at(subjects, centre, trial=near is not None)
+            visit = Visit(np.zeros(factor[:, 0].shape), centre, found, found.status == Status.TOO_MANY_STEPS)
+        else:
+            before = near if near is None or len(subjects) == len(near.z) else jax.tree.map(lambda it, part=part: it[part], near)
+            visit = find_modes(conditional, subjects, centre, factor, before, thorough)
+        visit = _harmless(visit)
+        if failed(visit.found.status).any() and len(theta) == 1:  # the trial is rejected, whatever the rest may be
+            slabs.append(Shares(visit, visit.joint(), np.zeros((len(subjects), size))))
+            continue
+        value, by_centre, by_factor, slopes = (_first_order if first_order else _conditional)(conditional, subjects, visit, factor)
+        slabs.append(Shares(visit, value, np.hstack([by_centre, by_factor[:, cells.rows, cells.columns]])))
+        each = expected_information(population, factor, visit.found.fisher, slopes)
+        information[slab.group[slab.starts()]] += slab.total(each)
+    shares = slabs[0] if len(slabs) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *slabs)
+    chain, found, starts = population.chain(theta), shares.visit.found, rows.starts()
+    value, gradient = rows.total(shares.value), times(turned(chain), rows.total(shares.score))
+    status = np.maximum.reduceat(found.status, starts)
+    sound = np.isfinite(value + gradient.sum(axis=1) + information.sum(axis=(1, 2)))
+    status = np.where((status == Status.OK) & ~sound, np.int32(Status.ZERO_LIKELIHOOD), status)
+    # The subjects' errors are independent, and each one's `noise` is a generous bound.
+    noise = np.sqrt(rows.total(found.noise**2)) / 3 + 1e-13 * abs(value)
+    fisher = on_theta(chain, information)
+    return Evaluation(value, gradient, fisher, noise, np.logical_or.reduceat(found.collapsed, starts), status), shares

@@ -1,0 +1,164 @@
+"""The search for the population's θ under FO, FOCE and Laplace, for several groups at once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..batch.resident import Resident
+from ..batch.task import Common, put, take
+from ..objective.likelihood import Evaluation
+from ..objective.space import LINEAR, Space
+from ..optimise.levenberg import LevenbergMarquardt
+from ..optimise.search import Move, Search, diagonal, plus_diagonal
+from ..status import Status, failed
+from .conditional import Conditional, Visit
+from .marginal import Rows, Shares, evaluate
+from .variability import spans
+
+MAX_ITERATIONS = 500
+_ROUNDS = 4
+# The expected information is 0 in some directions that do curve, as where two rates are equal, and along a parameter
+# that has run off. These parts of its diagonal, and of 1 on a log scale, keep such directions from ruling the step.
+_RIDGE, _LEAST = 1e-2, 1e-3
+_PATIENCE, _PROGRESS, _CLOSE = 8, 1e-4, 1e-2  # iterations; a fall in the objective; a decrement
+_STALLS = 3  # trials that the solver may give up on before a stiff one is compiled
+
+
+class Estimate(NamedTuple):
+    """A row for each group, but `shares`."""
+
+    theta: np.ndarray
+    found: Evaluation  # with the priors
+    status: np.ndarray
+    iterations: np.ndarray
+    shares: Shares
+
+
+Watcher = Callable[[int, np.ndarray, np.ndarray], None]  # hears of each iteration, its best θ and their objectives
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Scoring(LevenbergMarquardt):
+    """A trial is dear here, and the expected information can be far from the Hessian, so the damping keeps up."""
+
+    def propose(self, memory: Any, move: Move) -> tuple[Array, Array, Any]:
+        damping = jnp.where(move.accepted, memory.damping * 2, jnp.maximum(memory.damping, 0.01))
+        return super().propose(memory._replace(damping=damping), move)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    optimiser: _Scoring
+
+    def __call__(self, space: Space, search: Search, found: Evaluation, begins: Array) -> Search:
+        search = lax.cond(begins > 0, lambda: self.optimiser.start(search.trial, with_fisher=True), lambda: search)
+        ridge = _RIDGE * diagonal(found.fisher) + jnp.where(space.scale == LINEAR, 0.0, _LEAST)  # type: ignore[arg-type]
+        found = found._replace(fisher=plus_diagonal(found.fisher, ridge))  # type: ignore[arg-type]
+        found = found.plus(*space.penalty(search.trial, space.shared))
+        return self.optimiser.update(search, found, space, space.shared)
+
+
+def _descend(
+    conditional: Conditional, theta: np.ndarray, rows: Rows, found: Evaluation, shares: Shares, watch: Watcher
+) -> Estimate:
+    """From `theta`, where the objective is `found`."""
+    population = conditional.population
+    settings = population.settings
+    tolerance = settings.tolerance or min(max(1e-6, 200 * population.precision), _CLOSE)
+    optimiser = _Scoring(max_iterations=settings.max_iterations or MAX_ITERATIONS, tolerance=tolerance)
+    step, held = _Step(optimiser), Resident(Common(population.space), 1)
+    with jax.enable_x64(True):
+        empty = jax.eval_shape(lambda point: optimiser.start(point, with_fisher=True), theta[0])
+    search = jax.tree.map(lambda it: np.zeros((len(theta), *it.shape), it.dtype), empty)._replace(trial=theta)
+    search = held.map(step, np.zeros(len(theta)), search, found, option=1)
+    stalls, values = 0, [search.best.value.copy()]
+    while len(running := np.flatnonzero(search.status == Status.RUNNING)):
+        watch(int(search.iterations.max()), search.point, search.best.value)
+        if len(running) == len(theta):
+            found, tried = evaluate(conditional, search.trial, rows, shares.visit)
+            search, kept = held.map(step, running, search, found), np.arange(len(rows.group))
+        else:
+            active, kept = rows.within(running)
+            found, tried = evaluate(conditional, search.trial[running], active, take(shares.visit, kept))
+            put(search, running, held.map(step, running, take(search, running), found))
+        stalls += np.any(found.status == Status.TOO_MANY_STEPS)
+        conditional.patient |= stalls > _STALLS
+        if (accepted := search.accepted[rows.group[kept]]).all() and len(kept) == len(rows.group):
+            shares = tried
+        elif accepted.any():
+            put(shares, kept[accepted], take(tried, np.flatnonzero(accepted)))
+        # Where a subject's mode splits or a lag passes a sample, the objective has a crease, and no root of its slope.
+        values.append(search.best.value.copy())
+        for waited, near, verdict in ((_PATIENCE, _CLOSE, Status.OK), (2 * _PATIENCE, np.inf, Status.NOT_CONVERGED)):
+            if len(values) > waited:
+                idle = (values[-1 - waited] - values[-1] < _PROGRESS) & (search.decrement < near)
+                search.status[idle & (search.status == Status.RUNNING)] = verdict
+    return Estimate(search.point, search.best, search.status, search.iterations, shares)
+
+
+def _mirrored(conditional: Conditional, theta: np.ndarray) -> np.ndarray:
+    """θ with the sign changed of each column of L whose diagonal has collapsed.
+
+    That leaves Ω as it is. But the diagonal cannot pass through 0, so this is how a correlation changes its sign there.
+    """
+    population, theta = conditional.population, theta.copy()
+    values = population.space.natural(theta)[0]
+    for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
+        (i, j), factor = np.tril_indices(len(block.names)), block.unpacked(values[:, span])
+        collapsed = np.diagonal(factor, axis1=1, axis2=2) < 0.01 * np.linalg.norm(factor, axis=1)
+        theta[:, span] *= np.where(collapsed[:, j] & (i > j) & (not block.fixed), -1, 1)
+    return theta
+
+
+def _revived(conditional: Conditional, theta: np.ndarray, found: Evaluation) -> np.ndarray:
+    """θ with each entry brought back that has run off too far to feel that it should return.
+
+    Out there the objective is quadratic in exp(−|u|), or for an SD in its square, so one Newton step says how far.
+    """
+    population, gradient = conditional.population, found.gradient
+    space, curvature = population.space, np.diagonal(found.fisher, axis1=1, axis2=2)  # type: ignore[arg-type]
+    curvature = curvature * (curvature < 100 * _LEAST)  # only the faint ones
+    power = np.where(np.arange(theta.shape[1]) >= population.typical, 2, 1)
+    power[population.sds] = 2
+    with np.errstate(all="ignore"):
+        newton = -power * gradient / curvature
+        inwards = (newton * (space.start - theta) > 0) & np.isfinite(newton) & (gradient**2 > _CLOSE * curvature)
+        back = np.minimum(np.log1p(abs(newton)) / power, abs(space.start - theta))
+    return theta + np.where(inwards & (back > 1) & (space.scale != LINEAR) & ~space.held, np.sign(newton) * back, 0.0)
+
+
+def search(
+    conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None, watch: Watcher
+) -> Estimate:
+    """Each subject's mode is followed from one trial to the next. At the end, other starts look for a better one."""
+    best = _descend(conditional, theta, rows, *evaluate(conditional, theta, rows, near), watch)
+    limit = conditional.population.settings.max_iterations or MAX_ITERATIONS
+    groups = np.flatnonzero(~failed(best.status) & (best.iterations < limit))
+    for _ in range(_ROUNDS):
+        if not len(groups):
+            break
+        active, kept = rows.within(groups)
+        before, known = best.theta[groups], take(best.shares.visit, kept)
+        found, shares = evaluate(conditional, before, active, known, thorough=True)
+        jumped = active.total(1.0 * (shares.visit.joint() < known.joint() - 1e-3)) > 0
+        theta = _revived(conditional, _mirrored(conditional, before), found)
+        if (moved := (theta != before).any(axis=1)).any():
+            found, shares = evaluate(conditional, theta, active, shares.visit)
+        if not len(again := np.flatnonzero((jumped | moved | (best.status[groups] != 0)) & (found.status == 0))):
+            break
+        (active, positions), groups = active.within(again), groups[again]
+        after = _descend(conditional, theta[again], active, take(found, again), take(shares, positions), watch)
+        best.iterations[groups] += after.iterations
+        # A better mode stands even if it raises the objective. Any other new round must earn its place.
+        change = after.found.value - best.found.value[groups]
+        wins = np.flatnonzero((jumped[again] | (change < _PROGRESS)) & ~failed(after.status))
+        won = active.within(wins)[1]
+        put(best[:3], groups[wins], take(after[:3], wins))
+        put(best.shares, kept[positions][won], take(after.shares, won))
+        groups = groups[wins][(abs(change[wins]) > 10 * _PROGRESS) & (best.iterations[groups[wins]] < limit)]
+    return best

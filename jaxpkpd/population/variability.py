@@ -1,0 +1,124 @@
+"""The random effects: which parameters vary, in which blocks, and the Cholesky factor L of their covariance Ω."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError, ModelError, listed, suggest
+
+
+def _correlations(names: Sequence[str], given: Any) -> np.ndarray:
+    """From one number for all pairs, or the lower triangle row by row, without the diagonal."""
+    matrix, below, about = np.eye(len(names)), np.tril_indices(len(names), -1), f"the block of {listed(names)}"
+    try:
+        matrix[below] = matrix.T[below] = np.asarray(given, float)
+    except (TypeError, ValueError):
+        raise InputError(f"{about} needs one correlation, or {len(below[0])} for its lower triangle") from None
+    if not (np.isfinite(matrix).all() and np.linalg.eigvalsh(matrix).min() > 1e-14):
+        raise InputError(f"{about} cannot have these correlations: their matrix is not positive definite")
+    return matrix
+
+
+def _groups(correlated: Any) -> list[tuple[list[str], Any]]:
+    """Each block's names and its correlations."""
+    if not isinstance(correlated, list | tuple) or any(isinstance(it, str) for it in correlated):
+        correlated = [correlated]  # one block, without the outer list
+    groups = []
+    for it in correlated:
+        table = dict(it) if isinstance(it, Mapping) else {"parameters": it}
+        names, correlation = table.pop("parameters", None), table.pop("correlation", 0.0)
+        if table or not isinstance(names, list | tuple) or len(names) < 2 or not all(type(it) is str for it in names):
+            raise InputError(
+                'a correlated block is a list of at least two names, as in [["CL", "V"]], '
+                f"or a table of parameters and correlation; not {it!r}"
+            )
+        groups.append((list(names), correlation))
+    return groups
+
+
+class Block(NamedTuple):
+    """Effects that are drawn together: once for a subject, or once for each of its occasions."""
+
+    names: tuple[str, ...]
+    by_occasion: bool
+    entries: np.ndarray  # (draws, names): the subject's coordinates that each draw moves
+    units: np.ndarray  # of those coordinates, on each parameter's own scale
+    factor: np.ndarray  # to start from, in those units
+    fixed: bool
+
+    def labels(self) -> list[str]:
+        """For the lower triangle, row by row."""
+        suffix = "_occasion" * self.by_occasion
+        return [
+            f"omega{suffix}({self.names[i]})" if i == j else f"correlation{suffix}({self.names[j]}, {self.names[i]})"
+            for i, j in zip(*np.tril_indices(len(self.names)))
+        ]
+
+    def unpacked(self, cells: np.ndarray) -> np.ndarray:
+        factor = np.zeros((*cells.shape[:-1], *self.factor.shape))
+        factor[..., *np.tril_indices(len(self.names))] = cells
+        return factor
+
+    def described(self, cells: np.ndarray) -> np.ndarray:
+        """The SDs and correlations that go with `labels`, from the factor's lower triangle."""
+        factor = self.unpacked(cells)
+        covariance, (i, j) = factor @ factor.swapaxes(-1, -2), np.tril_indices(len(self.names))
+        sd = np.sqrt(np.diagonal(covariance, axis1=-1, axis2=-2))
+        return np.where(i == j, (sd * self.units)[..., i], covariance[..., i, j] / (sd[..., i] * sd[..., j]))
+
+
+class Effect(NamedTuple):
+    sd: float
+    unit: float
+    entries: Sequence[int]  # one, or one for each occasion
+
+
+def blocks_of(effects: Mapping[str, Effect], correlated: Any, fixed: Sequence[str], by_occasion: bool) -> list[Block]:
+    """The blocks in `correlated`, and one for each other effect, in the order of `effects`."""
+    given = _groups(correlated)
+    named = [name for names, _ in given for name in names]
+    for name in named:
+        if name not in effects:
+            lacks = "does not vary between occasions" if by_occasion else "is no parameter with an omega"
+            raise ModelError(f'"{name}" is in a correlated block, but {lacks}{suggest(name, effects)}')
+        if named.count(name) > 1:
+            raise ModelError(f"{name} is named twice in the correlated blocks; it can be in only one")
+    blocks = []
+    for names, correlation in (*given, *(([name], 0.0) for name in effects if name not in named)):
+        sds, units, entries = (np.array(column) for column in zip(*(effects[name] for name in names)))
+        factor = (sds / units)[:, None] * np.linalg.cholesky(_correlations(names, correlation))
+        block = Block(tuple(names), by_occasion, entries.T, units, factor, False)
+        held = [label in fixed for label in block.labels() if label.startswith("omega")]
+        if any(held) != all(held):
+            raise ModelError(f"fix all the omegas in the block of {listed(block.names)}, or none")
+        blocks.append(block._replace(fixed=all(held)))
+    return sorted(blocks, key=lambda block: block.entries.min())
+
+
+class Cells(NamedTuple):
+    """Where the blocks' numbers go in L, which has a row for each coordinate and a column for each effect."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    sources: np.ndarray  # for each of those places, its position among all the blocks' numbers
+    effects: int
+
+    @staticmethod
+    def of(blocks: Sequence[Block]) -> "Cells":
+        places, column, source = [], 0, 0
+        for block in blocks:
+            i, j = np.tril_indices(len(block.names))
+            for entries in block.entries:
+                places.append([entries[i], column + j, source + np.arange(len(i))])
+                column += len(block.names)
+            source += len(i)
+        rows, columns, sources = np.concatenate(places, axis=1)
+        return Cells(rows, columns, sources, column)
+
+
+def spans(blocks: Sequence[Block], first: int = 0) -> list[slice]:
+    """Where each block's numbers lie, if they follow each other from `first`."""
+    sizes = (len(block.names) * (len(block.names) + 1) // 2 for block in blocks)
+    return [slice(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=first))]
