@@ -43,23 +43,18 @@ warfarin <- function() {
 model <- get(arguments[1])
 method <- arguments[2]
 control <- if (method == "focei") foceiControl else saemControl
-timed <- function(...) {
+timed <- function() {
   began <- proc.time()[["elapsed"]]
-  settings <- control(print = 0, calcTables = FALSE, compress = FALSE, ...)
+  settings <- control(print = 0, calcTables = FALSE, compress = FALSE)
   fit <- suppressWarnings(suppressMessages(nlmixr2(model, data, method, settings)))
   list(seconds = proc.time()[["elapsed"]] - began, fit = fit)
 }
 
-if (arguments[1] == "warfarin") {
-  # A whole fit takes minutes, so one without iterations does the compiling, and a second shows what that cost.
-  idle <- if (method == "focei") list(maxOuterIterations = 0, covMethod = "") else list(nBurn = 5, nEm = 5)
-  compiling <- do.call(timed, idle)$seconds - do.call(timed, idle)$seconds
-  later <- timed()
-  first <- later$seconds + compiling
-} else {
-  first <- timed()$seconds
-  later <- timed()
-  later$seconds <- min(later$seconds, timed()$seconds)
-}
-print(later$fit$parFixedDf)
-cat("\nRESULT", first, later$seconds, if (method == "focei") later$fit$objf else NaN, "\n")
+first <- timed()
+print(first$fit$time)
+print(first$fit$parFixedDf)
+# A fit to warfarin takes minutes, so it is not repeated: its own clock for the search and the errors is a lower bound.
+clocks <- unlist(first$fit$time)
+later <- if (arguments[1] == "warfarin") sum(clocks[names(clocks) %in% c("optimize", "covariance", "saem")]) else
+  min(timed()$seconds, timed()$seconds)
+cat("\nRESULT", first$seconds, later, if (method == "focei") first$fit$objf else NaN, "\n")

@@ -55,7 +55,7 @@ class Bootstrap:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Replicate:
+class Replicate:
     """New values for each output: from `noise` if given, or else at random, scattered `inflation` times as wide."""
 
     likelihood: Likelihood
@@ -120,7 +120,7 @@ def bootstrap(fit: Fit, replicates: int = 1000, *, kind: str = "parametric", see
             columns = padded((take(fit.predicted, rows), noise), lengths[rows])
             keys = random_keys(seed, first, len(rows))
             drawn = driver.map(
-                _Replicate(study.likelihoods[0]), fit.point[rows], problem, *columns, keys, inflation[rows]
+                Replicate(study.likelihoods[0]), fit.point[rows], problem, *columns, keys, inflation[rows]
             )
             measured = [
                 it._replace(value=np.where(np.isnan(it.value), np.nan, new[:, : it.value.shape[1]]))

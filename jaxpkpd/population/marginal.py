@@ -135,7 +135,7 @@ def by_sd(conditional: Conditional, subjects: np.ndarray, visit: Visit) -> np.nd
 def _conditional(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> tuple[Any, ...]:
     """The value, its derivatives by the centre and by L, and ∂F/∂u for the SDs."""
     z, g, curvature = visit.z, visit.found.gradient, visit.found.fisher
-    if laplace := conditional.population.settings.method == "laplace":
+    if laplace := conditional.population.second_order:
         slopes = _exactly(conditional, subjects, visit, factor)
         curvature = slopes.hessian
     precision = precision_of(factor, curvature)

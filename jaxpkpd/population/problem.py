@@ -6,6 +6,7 @@ so a variance can fall to 0.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from ..errors import InputError, ModelError, listed, suggest
 from ..individual import problem as individual
 from ..model.base import Model
 from ..model.parameter import Parameter, Parts, paths, take_apart
+from ..objective.continuous import HALF_LOG_2PI, Continuous
 from ..objective.likelihood import Likelihood, Problem
 from ..objective.observation import Measured, Observation
 from ..objective.space import LINEAR, LOG, Space, entries_of, space_of
@@ -97,6 +99,46 @@ class Population:
         factor[:, rows, columns] = self.space.natural(theta)[0][:, self.typical + sources]
         return theta[:, : self.typical] @ self.spread, factor
 
+    def each_subject(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and the factor of one θ, with a row for each subject."""
+        centre, factor = (np.broadcast_to(it, (len(self.data), *it.shape[1:])) for it in self.centre_and_factor(theta[None]))
+        return centre, factor
+
+    def varying(self, by_occasion: bool) -> tuple[list[str], np.ndarray]:
+        """The parameters that have one kind of effect, and the coordinate of each one's first."""
+        blocks = [block for block in self.blocks if block.by_occasion == by_occasion]
+        return [name for it in blocks for name in it.names], np.array([k for it in blocks for k in it.entries[0]], int)
+
+    def occasion_column(self, data: Data) -> str | None:
+        """Other data than the study's can do without it."""
+        name = self.settings.occasion
+        return name if name and name.lower() in getattr(data, "columns", ()) else None
+
+    def by_record(self, columns: Sequence[Any]) -> np.ndarray:
+        """An array along the records for each output, as one (rows, records, outputs) array."""
+        return np.stack([np.asarray(it)[:, : self.data.time.shape[1]] for it in columns], axis=-1)
+
+    @functools.cached_property
+    def present(self) -> np.ndarray:
+        """(subjects, records, outputs): where there is an observation."""
+        return ~np.isnan(self.by_record([it.value for it in self.study.measured]))
+
+    @functools.cached_property
+    def constants(self) -> np.ndarray:
+        """Each subject's 2π terms in −2 × log-likelihood, which NONMEM leaves out."""
+        censoring = self.study.measured[0].censoring
+        densities = self.present & np.array([isinstance(it, Continuous) for it in self.observe.values()])
+        return 2 * HALF_LOG_2PI * (densities & (censoring is None or (censoring == 0)[..., None])).sum(axis=(1, 2))
+
+    @property
+    def can_draw(self) -> bool:
+        return all(type(it).draw is not Observation.draw for it in self.observe.values())
+
+    @property
+    def second_order(self) -> bool:
+        """Whether a subject's curvature is its likelihood's Hessian, rather than its Fisher matrix."""
+        return self.settings.method == "laplace" or not all(it.has_fisher for it in self.observe.values())
+
     def chain(self, theta: np.ndarray) -> np.ndarray:
         """(rows, coordinates and cells, θ): the derivatives of the centre, and of the cells of L."""
         size, sources = self.spread.shape[1], self.typical + self.cells.sources
@@ -116,7 +158,7 @@ def _labels(parts: Parts, i: int) -> list[str]:
     return [parts.names[i] + (str(list(index)) if index else "") for index in np.ndindex(parts.shape(i))]
 
 
-def _with_occasions(model: Model, count: int, names: Sequence[str]) -> Model:
+def with_occasions(model: Model, count: int, names: Sequence[str]) -> WithOccasions:
     parts, shifted = take_apart(model), []
     for name in names:
         if name not in parts.names:
@@ -195,7 +237,7 @@ def assemble(model: Model, data: Data, observe: Mapping[str, Observation], setti
     solved, occasions = model, np.ones(len(data) if isinstance(data, Data) else 0, int)
     if settings.omega_occasion and isinstance(data, Data):
         data, occasions = numbered(data, settings.occasion)
-        solved = _with_occasions(model, occasions.max(), list(settings.omega_occasion))
+        solved = with_occasions(model, occasions.max(), list(settings.omega_occasion))
     _moving(take_apart(model), settings)  # before `individual.assemble` speaks of a pooled fit
     options = individual.Settings("pooled", solver=settings.solver, cores=settings.cores, progress=settings.progress)
     study = individual.assemble(solved, data, observe, options)
@@ -258,8 +300,7 @@ def assemble(model: Model, data: Data, observe: Mapping[str, Observation], setti
 
 
 def _likelihood(given: Likelihood, estimated: tuple[int, ...], varies: tuple[int, ...]) -> Likelihood:
-    program = dataclasses.replace(given.program, way=given.program.way.forward())
-    fields = vars(dataclasses.replace(given, program=program, estimated=estimated))
+    fields = vars(dataclasses.replace(given.forward(), estimated=estimated))
     return _WithoutInteraction(**fields, varies=varies) if varies else Likelihood(**fields)
 
 

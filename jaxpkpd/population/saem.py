@@ -22,7 +22,7 @@ from .conditional import Conditional, Visit, solved, times, turned
 from .information import expected_information, on_theta
 from .marginal import Rows, by_sd, find_modes
 
-MAX_ITERATIONS, TOLERANCE = 1000, 0.05  # the tolerance is on the Monte Carlo error, in standard errors
+MAX_ITERATIONS, TOLERANCE = 1000, 0.1  # the tolerance is on the Monte Carlo error, in standard errors
 _LEAST_ROWS = 64  # subjects × chains
 _STEPS = 2  # of each chain in an iteration
 _ANNEALED, _WINDOW, _LEAST_AVERAGED, _REFRESH = 15, 15, 30, 5  # iterations
@@ -57,7 +57,7 @@ def _penalty(space: Space, theta: Any, _: Any) -> Any:
 
 def prior_terms(space: Space, theta: np.ndarray) -> tuple[Any, Any, Any]:
     """Minus the log prior at each row of `theta`, its gradient, and its information."""
-    if not any(np.any(it) for it in (space.weight, space.a, space.b, space.c)):
+    if not any(np.any(it) for it in (space.weight, space.a, space.b, space.c, space.d)):
         return 0.0, 0.0, 0.0
     return Resident(Common(space), 1).map(_penalty, np.zeros(len(theta)), theta)
 

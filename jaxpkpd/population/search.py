@@ -1,6 +1,7 @@
 """The search for the population's θ under FO, FOCE and Laplace, for several groups at once."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,11 +36,12 @@ class Estimate(NamedTuple):
     theta: np.ndarray
     found: Evaluation  # with the priors
     status: np.ndarray
+    information: np.ndarray  # the expected, without the priors
     iterations: np.ndarray
     shares: Shares
 
 
-Watcher = Callable[[int, np.ndarray, np.ndarray], None]  # hears of each iteration, its best θ and their objectives
+Watcher = Callable[[np.ndarray, np.ndarray, np.ndarray], None]  # hears of groups, their best θ and its objective
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +66,7 @@ class _Step:
 
 
 def _descend(
-    conditional: Conditional, theta: np.ndarray, rows: Rows, found: Evaluation, shares: Shares, watch: Watcher
+    conditional: Conditional, theta: np.ndarray, rows: Rows, found: Evaluation, shares: Shares, watch: Any
 ) -> Estimate:
     """From `theta`, where the objective is `found`."""
     population = conditional.population
@@ -76,9 +78,9 @@ def _descend(
         empty = jax.eval_shape(lambda point: optimiser.start(point, with_fisher=True), theta[0])
     search = jax.tree.map(lambda it: np.zeros((len(theta), *it.shape), it.dtype), empty)._replace(trial=theta)
     search = held.map(step, np.zeros(len(theta)), search, found, option=1)
-    stalls, values = 0, [search.best.value.copy()]
+    stalls, values, information = 0, [search.best.value.copy()], np.array(found.fisher)
     while len(running := np.flatnonzero(search.status == Status.RUNNING)):
-        watch(int(search.iterations.max()), search.point, search.best.value)
+        watch(search.point, search.best.value)
         if len(running) == len(theta):
             found, tried = evaluate(conditional, search.trial, rows, shares.visit)
             search, kept = held.map(step, running, search, found), np.arange(len(rows.group))
@@ -86,6 +88,7 @@ def _descend(
             active, kept = rows.within(running)
             found, tried = evaluate(conditional, search.trial[running], active, take(shares.visit, kept))
             put(search, running, held.map(step, running, take(search, running), found))
+        information[running[search.accepted[running]]] = found.fisher[search.accepted[running]]  # type: ignore[index]
         stalls += np.any(found.status == Status.TOO_MANY_STEPS)
         conditional.patient |= stalls > _STALLS
         if (accepted := search.accepted[rows.group[kept]]).all() and len(kept) == len(rows.group):
@@ -98,7 +101,7 @@ def _descend(
             if len(values) > waited:
                 idle = (values[-1 - waited] - values[-1] < _PROGRESS) & (search.decrement < near)
                 search.status[idle & (search.status == Status.RUNNING)] = verdict
-    return Estimate(search.point, search.best, search.status, search.iterations, shares)
+    return Estimate(search.point, search.best, search.status, information, search.iterations, shares)
 
 
 def _mirrored(conditional: Conditional, theta: np.ndarray) -> np.ndarray:
@@ -136,7 +139,8 @@ def search(
     conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None, watch: Watcher
 ) -> Estimate:
     """Each subject's mode is followed from one trial to the next. At the end, other starts look for a better one."""
-    best = _descend(conditional, theta, rows, *evaluate(conditional, theta, rows, near), watch)
+    heard = functools.partial(watch, np.arange(len(theta)))
+    best = _descend(conditional, theta, rows, *evaluate(conditional, theta, rows, near), heard)
     limit = conditional.population.settings.max_iterations or MAX_ITERATIONS
     groups = np.flatnonzero(~failed(best.status) & (best.iterations < limit))
     for _ in range(_ROUNDS):
@@ -152,13 +156,13 @@ def search(
         if not len(again := np.flatnonzero((jumped | moved | (best.status[groups] != 0)) & (found.status == 0))):
             break
         (active, positions), groups = active.within(again), groups[again]
-        after = _descend(conditional, theta[again], active, take(found, again), take(shares, positions), watch)
+        after = _descend(conditional, theta[again], active, take(found, again), take(shares, positions), functools.partial(watch, groups))
         best.iterations[groups] += after.iterations
         # A better mode stands even if it raises the objective. Any other new round must earn its place.
         change = after.found.value - best.found.value[groups]
         wins = np.flatnonzero((jumped[again] | (change < _PROGRESS)) & ~failed(after.status))
         won = active.within(wins)[1]
-        put(best[:3], groups[wins], take(after[:3], wins))
+        put(best[:4], groups[wins], take(after[:4], wins))
         put(best.shares, kept[positions][won], take(after.shares, won))
         groups = groups[wins][(abs(change[wins]) > 10 * _PROGRESS) & (best.iterations[groups[wins]] < limit)]
     return best

@@ -1,0 +1,127 @@
+"""One way in to every method, with other starts, progress and checkpoints."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..batch.task import take
+from ..individual.virtual import generator
+from ..objective.space import LINEAR
+from ..status import Status, failed
+from . import saem
+from .checkpoint import Stage
+from .conditional import Conditional, Visit, times, turned
+from .importance import sampled_likelihood
+from .marginal import Rows, Shares, evaluate, find_modes
+from .search import search
+
+_STREAM = 4
+_SCATTER = 0.8  # of other starts, on a log scale
+
+
+class Solution(NamedTuple):
+    """Where a search has ended, for one population."""
+
+    theta: np.ndarray
+    status: Status
+    iterations: int
+    history: np.ndarray  # (iterations, θ)
+    gradient: np.ndarray  # of minus the log-likelihood
+    information: np.ndarray  # the expected
+    scores: np.ndarray  # (subjects, θ)
+    shares: Shares  # under SAEM, those of its linearised stand-in
+    lost: np.ndarray  # each subject's status
+    averaged: int = 0  # of SAEM's iterations
+    rivals: np.ndarray = np.zeros(0)  # by how much each start's −2 log-likelihood is above the best
+
+
+def everyone(conditional: Conditional, groups: int = 1) -> Rows:
+    return Rows.of(np.ones((groups, len(conditional.population.data))))
+
+
+def _starts(conditional: Conditional) -> np.ndarray:
+    """The model's own values, then others scattered around its typical values."""
+    population = conditional.population
+    space, settings = population.space, population.settings
+    noise = generator(settings.seed, _STREAM).normal(size=(settings.starts, len(space.start)))
+    moves = ~space.held & (np.arange(len(space.start)) < population.typical) & (np.arange(len(noise)) > 0)[:, None]
+    scatter = _SCATTER * np.where(space.scale == LINEAR, 0.5 * abs(space.start), 1.0)
+    return np.clip(space.start + np.where(moves, scatter * noise, 0.0), space.lower, space.upper)
+
+
+def _at(conditional: Conditional, theta: np.ndarray, status: Any, near: Visit | None = None, **rest: Any) -> Solution:
+    found, shares = evaluate(conditional, theta[None], everyone(conditional), near, thorough=True)
+    scores = shares.score @ conditional.population.chain(theta[None])[0]
+    status = Status(int(found.status[0] if failed(found.status[0]) else status))
+    solution = Solution(theta, status, 0, theta[None], found.gradient[0], found.fisher[0], scores, shares, shares.visit.found.status)  # type: ignore[index]
+    return solution._replace(**rest)
+
+
+def _by_search(conditional: Conditional, stage: Stage, bar: Any) -> Solution:
+    population, saved = conditional.population, stage.load()
+    theta, history = (saved["history"][-1], list(saved["history"][:-1])) if saved else (_starts(conditional), [])
+    rows, done = everyone(conditional, len(theta)), len(history)
+
+    def watch(groups: np.ndarray, best: np.ndarray, values: np.ndarray) -> None:
+        history.append(theta := (history[-1] if history else best).copy())
+        theta[groups] = best
+        stage.save(history=history)
+        bar.set_postfix_str(f"OFV {2 * values.min() - population.constants.sum():.3f}", refresh=False)
+        bar.update()
+
+    best = search(conditional, theta, rows, None, watch)
+    values = np.where(failed(best.status), np.inf, best.found.value)
+    winner = int(np.argmin(values + 1e-2 * (best.status != Status.OK)))
+    shares, chain = take(best.shares, np.flatnonzero(rows.group == winner)), population.chain(best.theta[winner][None])
+    scores = shares.score @ chain[0]
+    return Solution(
+        theta=best.theta[winner],
+        status=Status(int(best.status[winner])),
+        iterations=done + int(best.iterations[winner]),
+        history=np.stack([*history, best.theta])[:, winner],
+        gradient=scores.sum(axis=0),
+        information=best.information[winner],
+        scores=scores,
+        shares=shares,
+        lost=shares.visit.found.status,
+        rivals=2 * (values - values[winner]) if np.isfinite(values[winner]) else np.zeros(0),
+    )
+
+
+def _by_saem(conditional: Conditional, stage: Stage, bar: Any) -> Solution:
+    population, saved = conditional.population, stage.load()
+    rows = everyone(conditional, population.settings.starts)
+    state = saem.State(**saved) if saved else saem.begin(conditional, _starts(conditional), rows)
+
+    def watch(state: saem.State) -> None:
+        stage.save(**state._asdict())
+        bar.set_postfix_str("averaging" if state.averaged else "exploring", refresh=False)
+        bar.update()
+
+    state = saem.run(conditional, state, rows, watch)
+    theta, values = state.estimate(), np.where(failed(state.status), np.inf, 0.0)
+    for group in np.flatnonzero(values == 0) if len(values) > 1 else ():
+        centre, factor = population.each_subject(theta[group])
+        modes = find_modes(conditional, np.arange(len(centre)), centre, factor, None, thorough=True)
+        values[group] = np.nan_to_num(sampled_likelihood(conditional, centre, factor, modes)[0].sum(), nan=np.inf)
+    winner = int(np.argmin(values))
+    own, iterations = rows.group == winner, int(state.iteration)
+    rest = {"iterations": iterations, "history": state.history[:, winner], "averaged": int(state.averaged)}
+    if failed(state.status[winner]):
+        return _at(conditional, theta[winner], 0)._replace(status=Status(int(state.status[winner])), lost=state.lost[own], **rest)
+    centre, factor = population.each_subject(theta[winner])
+    near = conditional.modes(np.arange(len(centre)), centre, factor, state.z[own, 0])
+    solution = _at(conditional, theta[winner], state.status[winner], near, rivals=2 * (values - values[winner]), **rest)
+    if not state.averaged:
+        return solution
+    scores = times(turned(population.chain(theta[winner][None])), state.scores[own] / state.averaged)
+    return solution._replace(scores=scores, gradient=scores.sum(axis=0))
+
+
+@np.errstate(all="ignore")  # a failed subject's NaNs are expected
+def estimate(conditional: Conditional, stage: Stage) -> Solution:
+    population = conditional.population
+    if not population.settings.estimates or population.space.held.all():
+        return _at(conditional, population.space.start, Status.OK)
+    with population.study.driver.bar(None, " iterations") as bar:
+        return (_by_saem if population.settings.method == "saem" else _by_search)(conditional, stage, bar)

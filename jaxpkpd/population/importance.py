@@ -1,0 +1,67 @@
+"""The exact marginal likelihood, by importance sampling."""
+
+import numpy as np
+from scipy import special
+
+from ..individual.virtual import generator
+from .conditional import Conditional, Visit, precision_of, solved, turned
+
+_STREAM = 5
+_DF, _FROM_PRIOR = 6.0, 0.05  # heavy tails and some draws from the prior keep the weights bounded
+_MOST_DRAWS, _LEAST_DRAWS, _ALL_DRAWS = 2000, 400, 400_000  # for a subject, and for all together
+_ROWS = 2**14
+
+
+def _weighted(
+    conditional: Conditional, subjects: np.ndarray, centre: np.ndarray, factor: np.ndarray, proposal: tuple, rng: np.random.Generator, draws: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """(subjects, draws) values of z, in mirrored pairs, and the logarithms of their weights."""
+    (mean, covariance), size, plain = proposal, factor.shape[-1], 2 * round(_FROM_PRIOR * draws / 2)
+    root, noise = np.linalg.cholesky(covariance), rng.standard_normal((len(subjects), draws // 2, size))
+    stretch = np.sqrt(_DF / rng.chisquare(_DF, (len(subjects), draws // 2, 1)))
+    noise = np.stack([noise, -noise], axis=2).reshape(len(subjects), -1, size)
+    z = mean[:, None] + (noise * stretch.repeat(2, axis=1)) @ turned(root)
+    z[:, :plain] = noise[:, :plain]
+    distance = (((z - mean[:, None]) @ turned(solved(root))) ** 2).sum(axis=-1)
+    log_t = special.gammaln((_DF + size) / 2) - special.gammaln(_DF / 2) - size / 2 * np.log(_DF * np.pi)
+    log_t = log_t - np.linalg.slogdet(root)[1][:, None] - (_DF + size) / 2 * np.log1p(distance / _DF)
+    log_prior = -((z * z).sum(axis=-1) + size * np.log(2 * np.pi)) / 2
+    log_proposal = np.logaddexp(log_t + np.log1p(-plain / draws), log_prior + np.log(plain / draws))
+    points = (centre[:, None] + z @ turned(factor)).reshape(-1, centre.shape[1])
+    misfit = conditional.predict(subjects.repeat(z.shape[1]), points, trial=True).misfit.reshape(z.shape[:2])
+    return z, np.nan_to_num(log_prior - misfit - log_proposal, nan=-np.inf, neginf=-np.inf)
+
+
+def _adapted(proposal: tuple, z: np.ndarray, log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The proposal's mean and scale, moved towards the weighted draws' as far as their effective number warrants."""
+    weights = np.nan_to_num(special.softmax(log_weights, axis=1))[..., None]
+    trust = 1 / (1 + 5 * z.shape[-1] * (weights**2).sum(axis=1))
+    mean = proposal[0] + trust * ((weights * (z - proposal[0][:, None])).sum(axis=1))
+    spread = turned(weights * (z - mean[:, None])) @ (z - mean[:, None])
+    return mean, proposal[1] + np.minimum(trust, 0.99)[..., None] * (spread - proposal[1])
+
+
+@np.errstate(all="ignore")
+def sampled_likelihood(
+    conditional: Conditional, centre: np.ndarray, factor: np.ndarray, modes: Visit
+) -> tuple[np.ndarray, np.ndarray]:
+    """Minus each subject's log-likelihood, and its Monte Carlo variance.
+
+    The proposal is a t around the mode. A first, smaller sample adapts it to the shape of the density.
+    """
+    population, count = conditional.population, len(centre)
+    rng = generator(population.settings.seed, _STREAM)
+    draws = 8 * (min(max(_ALL_DRAWS // count, _LEAST_DRAWS), _MOST_DRAWS) // 8)
+    covariance = solved(precision_of(factor, modes.found.fisher))  # type: ignore[arg-type]
+    values, variances = np.zeros(count), np.zeros(count)
+    size = max(1, _ROWS * 32 // max(32, population.data.time.shape[1]) // draws)
+    for subjects in np.split(np.arange(count), range(size, count, size)):
+        given = conditional, subjects, centre[subjects], factor[subjects]
+        proposal = modes.z[subjects], covariance[subjects]
+        proposal = _adapted(proposal, *_weighted(*given, proposal, rng, draws // 4))
+        _, log_weights = _weighted(*given, proposal, rng, draws)
+        pairs = special.softmax(log_weights, axis=1).reshape(len(subjects), -1, 2).sum(axis=2)
+        variances[subjects] = np.maximum((pairs**2).sum(axis=1) - 2 / draws, 0)
+        # The logarithm of a mean is too small by half its variance.
+        values[subjects] = np.log(draws) - special.logsumexp(log_weights, axis=1) - variances[subjects] / 2
+    return values, variances

@@ -1,0 +1,347 @@
+"""The result of a population fit."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from ..data.dataset import Data
+from ..errors import InputError, suggest
+from ..individual.result import quantile
+from ..individual.simulate import Simulation
+from ..model.base import Model
+from ..objective.observation import Measured, Observation
+from ..objective.space import LINEAR, LOG, LOGIT
+from ..report.tables import describe_ways
+from ..status import Status, failed
+from .conditional import Conditional
+from .estimation import Solution
+from .importance import sampled_likelihood
+from .individuals import Individuals, status_of
+from .marginal import find_modes
+from .problem import Population, assemble
+from .simulation import replicates, simulate_new, started_at
+from .uncertainty import Uncertainty
+from .variability import spans
+
+_MOST_REPLICATES, _LEAST_REPLICATES, _ALL_SIMULATED = 1000, 200, 10_000_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PopulationFit:
+    """A fitted population. `fit["CL"]`, `fit["omega(CL)"]` and `fit.se["CL"]` are numbers; NaN if the fit failed."""
+
+    conditional: Conditional
+    solution: Solution
+    uncertainty: Uncertainty
+
+    @property
+    def population(self) -> Population:
+        return self.conditional.population
+
+    @property
+    def data(self) -> Data:
+        return self.population.data
+
+    @property
+    def measured(self) -> list[Measured]:
+        return self.population.study.measured
+
+    @property
+    def method(self) -> str:
+        """Such as "FOCEI", or "Laplace with interaction"."""
+        return self.population.settings.title
+
+    @property
+    def way(self) -> str:
+        """How the equations were solved."""
+        return describe_ways([it.program.way.name for it in self.population.likelihoods], self.conditional.used)
+
+    @property
+    def converged(self) -> bool:
+        return self.solution.status == Status.OK
+
+    @property
+    def iterations(self) -> int:
+        return self.solution.iterations
+
+    @property
+    def status(self) -> np.ndarray:
+        """Each subject's `Status` code. If one fails, all do."""
+        lost, whole = self.solution.lost, self.solution.status
+        others = Status.ANOTHER_SUBJECT_FAILED if failed(whole) and failed(lost).any() else whole
+        return np.where(failed(lost) & failed(whole), lost, others).astype(np.int32)
+
+    def require_success(self) -> None:
+        if failed(self.solution.status):
+            raise InputError(f"this fit has no result: {self.warnings[0]}")
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """For `Population.labels`, the fixed ones too."""
+        return self.population.described(self.solution.theta) * (np.nan if failed(self.solution.status) else 1.0)
+
+    def _by_label(self, values: np.ndarray) -> dict[str, float]:
+        population = self.population
+        return {label: float(it) for label, it, held in zip(population.labels, values, population.space.held) if not held}
+
+    @property
+    def estimates(self) -> dict[str, float]:
+        """Typical values, the errors' SDs, `omega(CL)` as an SD, and `correlation(CL, V)`."""
+        return self._by_label(self.values)
+
+    @property
+    def se(self) -> dict[str, float]:
+        """Standard errors; NaN for an estimate whose status is not `ok`."""
+        return self._by_label(np.sqrt(np.diagonal(self.uncertainty.covariance)))
+
+    @property
+    def covariance(self) -> pd.DataFrame:
+        """Of `estimates`."""
+        labels, free = self.population.labels, ~self.population.space.held
+        return pd.DataFrame(self.uncertainty.covariance, labels, labels).loc[free, free]
+
+    def __getitem__(self, name: str) -> Any:
+        parts, known = self.population.study.parts, dict(zip(self.population.labels, self.values.tolist()))
+        known = dict(zip(parts.names, (value[()] for value in parts.values))) | known
+        if name not in known:
+            raise KeyError(f'there is no parameter "{name}"{suggest(name, known)}')
+        entries = [value for label, value in known.items() if label.startswith(f"{name}[")]
+        return np.reshape(entries, np.shape(known[name])) if entries else known[name]
+
+    @property
+    def omega(self) -> pd.DataFrame:
+        """The covariance matrix of the between-subject effects: variances, as NONMEM prints them."""
+        population, (names, entries) = self.population, self.population.varying(by_occasion=False)
+        units = np.concatenate([[], *(block.units for block in population.blocks if not block.by_occasion)])
+        factor = population.each_subject(self.solution.theta)[1][0, entries] * units[:, None]
+        return pd.DataFrame(factor @ factor.T * (np.nan if failed(self.solution.status) else 1.0), names, names)
+
+    @functools.cached_property
+    def _misfits(self) -> tuple[np.ndarray, float]:
+        """Minus each subject's log-likelihood, and the Monte Carlo error of their sum."""
+        if failed(self.solution.status):
+            return np.full(len(self.data), np.nan), np.nan
+        if self.population.settings.method != "saem":
+            return self.solution.shares.value, 0.0
+        placed = self.population.each_subject(self.solution.theta)
+        values, variances = sampled_likelihood(self.conditional, *placed, self.solution.shares.visit)
+        return values, math.sqrt(variances.sum())
+
+    @property
+    def log_likelihood(self) -> float:
+        """With all constants and without the priors. After SAEM it comes from importance sampling, on first use."""
+        return -float(self._misfits[0].sum())
+
+    @property
+    def ofv(self) -> float:
+        """−2 × log-likelihood without the 2π terms, as NONMEM prints it."""
+        return float(-2 * self.log_likelihood - self.population.constants.sum())
+
+    def totals(self) -> dict[str, float]:
+        """`log_likelihood`, `ofv`, `aic`, `bic`, `parameters` and `observations`; after SAEM, `ofv_se` too."""
+        k, n, twice = len(self.estimates), int(self.population.study.counts.sum()), 2 * self.log_likelihood
+        totals = {"log_likelihood": self.log_likelihood, "ofv": self.ofv, "aic": 2 * k - twice, "bic": k * math.log(n) - twice}
+        sampled = {"ofv_se": 2 * self._misfits[1]} if self.population.settings.method == "saem" else {}
+        return totals | {"parameters": k, "observations": n} | sampled
+
+    def intervals(self, level: float = 0.95) -> np.ndarray:
+        """Wald limits for `values`, symmetric on the log or logit scale where there is one, with Student's t."""
+        population, value = self.population, self.values
+        space, is_sd = population.space, np.char.startswith(population.labels, "omega")
+        is_typical = np.arange(len(value)) < population.typical
+        scale = np.where(is_typical, space.scale, np.where(is_sd, LOG, LOGIT))
+        low, high = np.where(is_typical, space.low, is_sd - 1.0), np.where(is_typical, space.high, np.where(is_sd, np.inf, 1))
+        reach = special.stdtrit(max(np.count_nonzero(population.study.counts) - 1, 1), quantile(level))
+        step = np.array([[-reach], [reach]]) * np.sqrt(np.diagonal(self.uncertainty.covariance))
+        with np.errstate(all="ignore"):
+            share = (value - low) / (high - low)
+            logit = low + (high - low) * special.expit(special.logit(share) + step / ((value - low) * (1 - share)))
+            return np.clip(np.select([scale == LINEAR, scale == LOG], [value + step, value * np.exp(step / value)], logit), low, high)
+
+    def population_frame(self, level: float = 0.95) -> pd.DataFrame:
+        """A row for each of `estimates`, with its error, limits and status."""
+        from .checks import entry_messages
+
+        (lower, upper), errors = self.intervals(level), np.sqrt(np.diagonal(self.uncertainty.covariance))
+        columns = {"estimate": self.values, "se": errors, "lower": lower, "upper": upper, "status": entry_messages(self)}
+        frame = pd.DataFrame({"id": "", "parameter": self.population.labels, **columns})
+        return frame[~self.population.space.held].reset_index(drop=True)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The population's estimates, whose `id` is empty, then each subject's own."""
+        return pd.concat([self.population_frame(), self.individuals().to_frame()], ignore_index=True)
+
+    @functools.cached_property
+    def _individuals(self) -> Individuals:
+        modes, theta = self.solution.shares.visit, self.solution.theta
+        if self.population.settings.method == "fo" and not failed(self.solution.status):
+            modes = _modes(self.conditional, theta)
+        return Individuals(self.conditional, theta, modes, np.maximum(self.status, status_of(modes)))
+
+    def individuals(self, data: Data | None = None) -> Individuals:
+        """The MAP estimates of the study's subjects, or of new ones from their own doses and samples.
+
+        With the population as their prior, a sample or two will do. Each new subject stands or fails alone.
+        """
+        if data is None:
+            return self._individuals
+        self.require_success()
+        conditional = Conditional(self.population_for(data))
+        modes = _modes(conditional, self.solution.theta)
+        return Individuals(conditional, self.solution.theta, modes, status_of(modes))
+
+    def population_for(self, data: Data) -> Population:
+        """The same θ, for other subjects."""
+        population = self.population
+        settings = dataclasses.replace(population.settings, occasion=population.occasion_column(data))
+        return assemble(started_at(population, None, population.model), data, population.observe, settings)
+
+    def etas(self) -> pd.DataFrame:
+        """A row for each subject, with its random effects and its part of the `ofv`."""
+        return self.individuals().etas().assign(ofv=2 * self._misfits[0] - self.population.constants)
+
+    @property
+    def shrinkage(self) -> dict[str, float]:
+        """1 − SD(estimates)/omega for each effect, and 1 − SD(IWRES) for each output as `epsilon(cp)`."""
+        from .checks import shrinkage_of
+
+        return shrinkage_of(self)
+
+    @property
+    def model(self) -> Model:
+        """The model with the estimates as its values and omegas: the typical subject, or the start of another fit."""
+        self.require_success()
+        return started_at(self.population, self.solution.theta, self.population.model)
+
+    @property
+    def observe(self) -> dict[str, Observation]:
+        """The observation models at the estimates."""
+        self.require_success()
+        return {name: started_at(self.population, self.solution.theta, it, name) for name, it in self.population.observe.items()}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The random effects' structure at the estimates: `fit_population(fit.model, data, observe=fit.observe, **fit.options)`."""
+        population, settings = self.population, self.population.settings
+        options: dict[str, Any] = {"correlated": [], "correlated_occasion": [], "omega_occasion": {}}
+        for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
+            is_sd, values = np.equal(*np.tril_indices(len(block.names))), self.values[span]
+            if block.by_occasion:
+                options["omega_occasion"] |= dict(zip(block.names, values[is_sd].tolist()))
+            if len(block.names) > 1:
+                entry = {"parameters": list(block.names), "correlation": values[~is_sd].tolist()}
+                options["correlated" + "_occasion" * block.by_occasion].append(entry)
+        options |= {"occasion": settings.occasion, "fixed": settings.fixed, "priors": settings.priors}
+        return {name: value for name, value in options.items() if value}
+
+    def simulate(self, data: Data, *, seed: int, noise: bool = False, **options: Any) -> Simulation:
+        """New subjects from this population, one for each of `data`'s; `options` are those of `pk.simulate`.
+
+        With `noise`, `result["observed(cp)"]` has the measurement error too.
+        """
+        self.require_success()
+        return simulate_new(self.population, self.solution.theta, data, seed, noise, options)
+
+    @functools.cached_property
+    def simulated(self) -> np.ndarray:
+        """(replicates, observations), for the NPDE and the predictive checks."""
+        count = np.clip(_ALL_SIMULATED // self.population.study.counts.sum(), _LEAST_REPLICATES, _MOST_REPLICATES)
+        return replicates(self.conditional, self.solution.theta, int(count), self.population.settings.seed)
+
+    # These modules take a `PopulationFit`, so they are imported when they are used.
+
+    def predictions(self) -> pd.DataFrame:
+        """A row for each observation, in file order, with PRED, IPRED, IWRES, CWRES and NPDE."""
+        return self._predictions.copy()
+
+    @functools.cached_property
+    def _predictions(self) -> pd.DataFrame:
+        from .residuals import npde, table_of
+
+        self.require_success()
+        if not self.population.can_draw:
+            return table_of(self.individuals(), {"NPDE": np.array(np.nan)})
+        return table_of(self.individuals(), {"NPDE": npde(self.population, self.simulated, self.population.settings.seed)})
+
+    def vpc(
+        self, *, corrected: bool = False, against: str = "time", by: str | None = None, bins: int | Sequence[float] | None = None
+    ) -> Any:
+        """A visual predictive check: percentiles of the data, beside their 95% ranges in simulations of the study.
+
+        Args:
+            corrected: Scale each value by its bin's median PRED over its own, which takes out doses and covariates.
+            against: `"time"`, `"time_after_dose"` or a column.
+            by: A column with a few values, for a check of each.
+            bins: How many, or their edges.
+        """
+        from .vpc import check_of
+
+        return check_of(self, corrected, against, by, bins)
+
+    def bootstrap(self, replicates: int = 1000, *, seed: int = 0, by: str | None = None, checkpoint: Any = None) -> Any:
+        """Fit again to subjects drawn with replacement, within each value of the column `by`. See `pk.bootstrap`."""
+        from .bootstrap import bootstrap
+
+        return bootstrap(self, replicates, seed, by, checkpoint)
+
+    @functools.cached_property
+    def warnings(self) -> list[str]:
+        """What is wrong with the fit, in words, and what to do next."""
+        from .checks import warnings_of
+
+        return warnings_of(self)
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the goodness of fit."""
+        from ..report.figure import to_figure
+        from .plots import residual_charts
+
+        return to_figure(residual_charts(self))
+
+    def report(self, *, vpc: Mapping[str, Any] | None = None, bootstrap: Any = None, comparison: Any = None) -> str:
+        """One self-contained HTML page. It can show options for `vpc`, a `pk.bootstrap` and a table from `pk.compare`."""
+        from .page import page_of
+
+        self.require_success()
+        return page_of(self, vpc or {}, bootstrap, comparison)
+
+    def heading(self) -> str:
+        totals, settings = self.totals(), self.population.settings
+        outcome = "failed" if failed(self.solution.status) else "at the given values" if not settings.estimates else (
+            f"{'converged in' if self.converged else 'not converged after'} {self.iterations} iterations"
+        )
+        error = f" ± {totals['ofv_se']:.2g}" if "ofv_se" in totals else ""
+        return (
+            f"Population fit ({self.method}, {self.way}): {len(self.data):,} subjects, {totals['observations']:,} "
+            f"observations, {outcome}. OFV {self.ofv:.3f}{error}, AIC {totals['aic']:.1f}, BIC {totals['bic']:.1f}"
+        )
+
+    def summary(self) -> pd.DataFrame:
+        """The population's estimates for reading: with the relative error and the shrinkage, in percent."""
+        frame = self.population_frame().drop(columns="id")
+        shrinkage = {} if failed(self.solution.status) else self.shrinkage
+        effects = frame["parameter"].str.replace(r"^omega\(", "eta(", regex=True).str.replace("omega_occasion(", "kappa(")
+        frame.insert(3, "rse %", (100 * frame["se"] / abs(frame["estimate"])).round(1))
+        frame.insert(6, "shrinkage %", (100 * effects.map(shrinkage).astype(float)).round(1))
+        return frame.assign(status=frame["status"].str.split(":").str[0])
+
+    def __repr__(self) -> str:
+        table = self.summary().to_string(index=False, float_format="{:.4g}".format, na_rep="–")
+        return "\n".join([self.heading(), table, *(f"! {warning}" for warning in self.warnings)])
+
+    def _repr_html_(self) -> str:
+        from ..report.page import overview
+
+        return overview(self.heading(), self.warnings, [self.summary()])
+
+
+@np.errstate(all="ignore")
+def _modes(conditional: Conditional, theta: np.ndarray) -> Any:
+    centre, factor = conditional.population.each_subject(theta)
+    return find_modes(conditional, np.arange(len(centre)), centre, factor, None, thorough=True)

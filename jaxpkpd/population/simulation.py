@@ -1,0 +1,117 @@
+"""Drawing from a population: new subjects on a new regimen, and replicates of the study itself."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..data.dataset import Data
+from ..errors import InputError
+from ..individual.resampling import Replicate
+from ..individual.simulate import Simulation, simulate
+from ..individual.virtual import generator, random_keys
+from ..model.parameter import Parameter, take_apart, with_parameters, with_values
+from ..objective.likelihood import Likelihood
+from ..objective.observation import Observation
+from ..objective.space import LINEAR
+from .conditional import Conditional, times
+from .occasions import effect_name, numbered
+from .problem import Population, with_occasions
+from .variability import spans
+
+_NEW_SUBJECTS, _REPLICATES = 6, 7  # streams
+_NUMBERS = 2**21  # in one pass
+
+
+def _own_name(name: str, output: str | None) -> str:
+    return name if output is None else f"{name}({output})"
+
+
+def model_at(population: Population, points: np.ndarray, module: Any, output: str | None = None) -> Any:
+    """A model, or the observation model of `output`, with a subject for each row of `points`."""
+    parts, values, own, common = population.study.parts, population.coordinates.natural(points)[0], {}, {}
+    for position, name in enumerate(take_apart(module).names):
+        i = parts.names.index(_own_name(name, output))
+        if len(entries := np.flatnonzero(population.owners == i)):
+            value = values[:, entries].reshape(len(points), *parts.shape(i))
+            if np.isin(entries, population.cells.rows).any():
+                own[position] = value
+            else:
+                common[position] = value[np.isnan(points).any(axis=1).argmin()]
+    return with_values(module, own, common)
+
+
+def started_at(population: Population, theta: np.ndarray | None, module: Any, output: str | None = None) -> Any:
+    """A model or an observation model whose values and omegas are those at `theta`, or else those it started from."""
+    parts, revised = population.study.parts, {}
+    for position, name in enumerate(take_apart(module).names):
+        i = parts.names.index(name := _own_name(name, output))
+        revised[position] = setting = dataclasses.replace(parts.settings[i], value=parts.settings[i].value)
+        if theta is None or not len(entries := np.flatnonzero(population.owners == i)):
+            continue
+        values = dict(zip(population.labels, population.described(theta)))
+        value, omega = (
+            np.reshape([values.get(form.format(population.labels[k]), np.nan) for k in entries], parts.shape(i))[()]
+            for form in ("{}", "omega({})")
+        )
+        unbounded = setting.lower is None and population.coordinates.scale[entries[0]] == LINEAR
+        revised[position] = dataclasses.replace(
+            setting, value=value, omega=None if setting.omega is None else omega, lower=-np.inf if unbounded else setting.lower
+        )
+    return with_parameters(module, revised)
+
+
+def new_subjects(population: Population, theta: np.ndarray, data: Data, seed: Any) -> tuple[Any, Data, dict[str, Observation]]:
+    """A model, data and observation models for a random subject in each place of `data`."""
+    if not isinstance(data, Data):
+        raise InputError(f"data must come from read_data or study, not be a {type(data).__name__}")
+    rng, settings, (centre, factor) = generator(seed, _NEW_SUBJECTS), population.settings, population.centre_and_factor(theta[None])
+    points = centre + rng.standard_normal((len(data), factor.shape[-1])) @ factor[0].T
+    model = model_at(population, points, population.model)
+    observe = {name: model_at(population, points, it, name) for name, it in population.observe.items()}
+    if not settings.omega_occasion:
+        return model, data, observe
+    data, counts = numbered(data, population.occasion_column(data))
+    effects, cells = {}, population.space.natural(theta)[0]
+    for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
+        for k in range(counts.max() if block.by_occasion else 0):
+            drawn = rng.standard_normal((len(data), len(block.names))) @ block.unpacked(cells[span]).T
+            effects |= {effect_name(name, k): Parameter(it, per_subject=True) for name, it in zip(block.names, drawn.T)}
+    shifted = with_occasions(population.model, 1, list(settings.omega_occasion))
+    return type(shifted)(model, effects, shifted.shifted), data, observe
+
+
+def simulate_new(population: Population, theta: np.ndarray, data: Data, seed: Any, noise: bool, options: Mapping[str, Any]) -> Simulation:
+    model, data, observe = new_subjects(population, theta, data, seed)
+    options = {"solver": population.settings.solver, "cores": population.settings.cores, **options}
+    return simulate(model, data, observe=observe if noise else None, seed=seed, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Noise:
+    likelihood: Likelihood
+
+    def __call__(self, problem: Any, point: Any, predicted: Any, key: Any, _: Any) -> Any:
+        return Replicate(self.likelihood)(point, problem, predicted, None, key, 1.0)
+
+
+def replicates(conditional: Conditional, theta: np.ndarray, count: int, seed: Any) -> np.ndarray:
+    """(count, observations): the study's observations drawn again, in the order of `Population.present`.
+
+    A subject that cannot be solved has NaN.
+    """
+    population = conditional.population
+    (centre, factor), present = population.each_subject(theta), population.present
+    drawn, first = np.empty((count, np.count_nonzero(present))), np.r_[0, np.cumsum(present.sum(axis=(1, 2)))]
+    size = max(1, _NUMBERS // (count * 4 * present[0].size))
+    for subjects in np.split(np.arange(len(centre)), range(size, len(centre), size)):
+        rows = np.tile(subjects, count)
+        z = generator(seed, _REPLICATES, subjects[0]).standard_normal((len(rows), factor.shape[-1]))
+        points = centre[rows] + times(factor[0], z)
+        predicted = conditional.predict(rows, points).prediction
+        keys = random_keys(seed, subjects[0], len(rows))
+        values = population.subjects.map(conditional.functions(_Noise)[0], rows, points, predicted, keys)
+        values = population.by_record(values).reshape(count, len(subjects), *present.shape[1:])
+        drawn[:, first[subjects[0]] : first[subjects[-1] + 1]] = values[:, present[subjects]]
+    return drawn

@@ -1,0 +1,140 @@
+"""Standard errors of a population's estimates, and what is wrong with each."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..batch.resident import Resident
+from ..batch.task import Common, take
+from ..objective.space import LINEAR, Space
+from ..optimise.information import covariance
+from ..status import Status, failed
+from .conditional import Conditional
+from .estimation import Solution, everyone
+from .marginal import evaluate
+from .problem import Population
+from .saem import prior_terms
+from .variability import spans
+
+_LEAST_FOR_SANDWICH = 8  # subjects
+_MOST_FOR_CENTRAL = 300  # subjects; with more, a standard error is so short a step that one side will do
+_ROWS = 2**13
+_RUN_OFF = (Status.AT_LOWER_BOUND, Status.AT_UPPER_BOUND, Status.RUNS_TO_ZERO, Status.RUNS_AWAY)
+
+
+class Uncertainty(NamedTuple):
+    """For the values that go with `Population.labels`."""
+
+    covariance: np.ndarray
+    status: np.ndarray
+    of_theta: np.ndarray  # the covariance of θ
+    notes: list[str]
+
+
+def _invert(space: Space, theta: Any, gradient: Any, information: Any, held: Any, _: Any) -> Any:
+    return covariance(theta, gradient, information, space._replace(held=held))
+
+
+def _hessian(conditional: Conditional, solution: Solution, entries: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Over `entries`, from differences of the gradient, as one batch. NaN if the objective is not smooth there."""
+    space, theta, count = conditional.population.space, solution.theta, len(solution.scores)
+    steps = np.eye(len(theta))[entries] * np.minimum(0.1 * errors, np.where(space.scale == LINEAR, np.inf, 0.03))
+    steps *= np.where(theta + steps > space.upper, -1, 1)
+    points = np.clip(theta + (np.r_[steps, -steps] if count <= _MOST_FOR_CENTRAL else steps), space.lower, space.upper)
+    gradients = []
+    for part in np.array_split(points, min(len(points), -(-len(points) * count // _ROWS))):
+        rows = everyone(conditional, len(part))
+        found, _ = evaluate(conditional, part, rows, take(solution.shares.visit, rows.subject))
+        gradients.append(np.where(failed(found.status)[:, None], np.nan, found.gradient))
+    if count > _MOST_FOR_CENTRAL:
+        points = np.r_[points, [theta] * len(points)]
+        gradients.append([solution.shares.score.sum(axis=0) @ conditional.population.chain(theta[None])[0]] * len(entries))
+    (up, down), (above, below) = np.split(np.concatenate(gradients), 2), np.split(points, 2)
+    hessian = np.zeros((len(theta), len(theta)))
+    hessian[np.ix_(entries, entries)] = ((up - down) / (above - below).sum(axis=1, keepdims=True))[:, entries]
+    size = np.sqrt(abs(np.diagonal(hessian)))
+    return np.where(abs(hessian - hessian.T) <= 0.1 * np.outer(size, size), (hessian + hessian.T) / 2, np.nan)
+
+
+def _is_positive(matrix: np.ndarray, entries: np.ndarray) -> bool:
+    part = matrix[np.ix_(entries, entries)]
+    size = np.sqrt(abs(np.diagonal(part))) + 1e-150
+    return bool(np.isfinite(part).all() and np.linalg.eigvalsh(part / np.outer(size, size)).min(initial=1) > 1e-7)
+
+
+def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    population, notes = conditional.population, []
+    settings, space, theta = population.settings, population.space, solution.theta
+    _, pull, prior = (np.squeeze(it, 0) if np.ndim(it) else it for it in prior_terms(space, theta[None]))
+    resident = Resident(Common(space), 1)
+
+    def invert(information: np.ndarray, held: np.ndarray) -> Any:
+        arguments = (it[None] for it in (theta, solution.gradient + pull, information + prior, held))
+        return take(resident.map(_invert, np.zeros(1), *arguments), 0)  # type: ignore[arg-type]
+
+    # An entry that has run off has nearly no information, whatever the sign of what is left of its gradient.
+    information = solution.information + prior
+    faint = (space.scale != LINEAR) & (np.diagonal(information) < 1e-3) & (abs(theta - space.start) > 2)
+    inverse, status = invert(solution.information, space.held | faint)
+    vanishes = (theta < space.start) & np.isinf(space.lower) & np.isinf(space.high)
+    status = np.where(faint & (status == Status.OK), np.where(vanishes, Status.RUNS_TO_ZERO, Status.RUNS_AWAY), status)
+    if settings.information == "none":
+        return inverse * np.nan, status, notes
+    # SAEM has no objective to differentiate, so like other programs it takes the linearised model's information.
+    linearised = settings.method == "saem" and settings.information == "sandwich" and not population.second_order
+    if settings.information != "expected" and not linearised:
+        held = space.held | faint | np.isin(status, (Status.AT_LOWER_BOUND, Status.AT_UPPER_BOUND))
+        hessian = _hessian(conditional, solution, np.flatnonzero(~held), 1 / np.sqrt(np.diagonal(information)))
+        for left_out in (held, held | np.isin(status, _RUN_OFF), held | (status != Status.OK)):
+            if _is_positive(hessian + prior, np.flatnonzero(~left_out)):
+                inverse, verdict = invert(np.nan_to_num(hessian), left_out)
+                status = np.where(left_out, status, verdict)
+                break
+        else:
+            notes.append(
+                "the objective's Hessian is not positive definite or not smooth at the estimates, so the standard "
+                "errors rest on the expected information; check them with the bootstrap"
+            )
+    if settings.information == "sandwich" and np.count_nonzero(population.study.counts) >= _LEAST_FOR_SANDWICH:
+        inverse = inverse @ (solution.scores.T @ solution.scores + prior) @ inverse
+    return inverse, status, notes
+
+
+def _statuses(population: Population, theta: np.ndarray, status: np.ndarray, errors: np.ndarray, notes: list[str]) -> np.ndarray:
+    """From the statuses of the numbers in L to those of the SDs and correlations."""
+    values, status = population.described(theta), status.copy()
+    for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
+        (i, j), value, error = np.tril_indices(len(block.names)), values[span], errors[span]
+        factor = block.unpacked(population.space.natural(theta)[0][span])
+        ended = np.isin(status[span][i == j], _RUN_OFF) & (theta < population.space.start)[span][i == j]
+        ended |= status[span][i == j] == Status.AT_LOWER_BOUND
+        collapsed = ended & (np.linalg.norm(factor, axis=1) < 0.03 * np.linalg.norm(block.factor, axis=1))
+        collapsed[0] = ended[0]
+        unknown = ~(error > 0) | (error > np.where(i == j, 2 * value, 1.0))
+        flat = (status[span] == Status.NOT_DETERMINED) & ((len(i) == 1) | (i != j))
+        status[span] = np.select(
+            [(i == j) & collapsed[i], collapsed[i] | collapsed[j], (i != j) & (abs(value) > 0.995)],
+            [Status.RUNS_TO_ZERO, Status.NOT_DETERMINED, np.where(value > 0, Status.AT_UPPER_BOUND, Status.AT_LOWER_BOUND)],
+            np.where((unknown & ~np.isnan(error)) | flat, Status.NOT_DETERMINED, Status.OK),
+        )
+        for name in np.array(block.names)[ended & ~collapsed]:
+            notes.append(
+                f"the random effect of {name} is a combination of others in its block, so the block has more "
+                "correlations than the data support; split it"
+            )
+    return status
+
+
+@np.errstate(all="ignore")
+def uncertainty(conditional: Conditional, solution: Solution) -> Uncertainty:
+    population, theta, size = conditional.population, solution.theta, len(solution.theta)
+    if solution.status != Status.OK or not population.settings.estimates or population.space.held.all():
+        unknown = np.full((size, size), np.nan)
+        return Uncertainty(unknown, np.full(size, solution.status or Status.NO_STANDARD_ERROR), unknown, [])
+    matrix, status, notes = _of_theta(conditional, solution)
+    steps = 1e-6 * np.eye(size)
+    slopes = (population.described(theta + steps) - population.described(theta - steps)).T / 2e-6
+    described = slopes @ matrix @ slopes.T
+    status = _statuses(population, theta, status, np.sqrt(np.diagonal(described)), notes)
+    usable = np.where(status == Status.OK, 1.0, np.nan)
+    return Uncertainty(described * np.outer(usable, usable), status, matrix, notes)
