@@ -10,7 +10,7 @@ from jax import Array
 from scipy import special
 
 from ..batch.task import take
-from ..errors import InputError, suggest
+from ..errors import InputError, listed, suggest
 from ..objective.continuous import Continuous
 from ..objective.likelihood import Likelihood, Problem
 from ..status import Status, failed
@@ -61,7 +61,7 @@ class Replicate:
     likelihood: Likelihood
 
     def __call__(
-        self, point: Array, problem: Problem, predicted: list[Array], noise: Any, key: Array, inflation: Array
+        self, point: Array, problem: Problem, predicted: list[Array], noise: Any, key: Array, inflation: Any
     ) -> list[Array]:
         models = self.likelihood.models(self.likelihood.values_at(point, problem))
         keys, drawn = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), len(models)), []
@@ -87,19 +87,30 @@ def _resampled(residuals: np.ndarray, present: np.ndarray, rows: np.ndarray, rng
     return packed[rows[:, None], rng.integers(counts[rows], size=(len(rows), present.shape[1]))]
 
 
-def bootstrap(fit: Fit, replicates: int = 1000, *, kind: str = "parametric", seed: int = 0) -> Bootstrap:
+def check_replicates(replicates: Any) -> None:
+    if not isinstance(replicates, int) or not 2 <= replicates <= MAX_REPLICATES:
+        raise InputError(f"replicates must be a whole number from 2 to {MAX_REPLICATES:,}, not {replicates!r}")
+
+
+def bootstrap(fit: Any, replicates: int = 1000, *, kind: str | None = None, seed: int = 0) -> Any:
     """Fit again to data simulated from the fit, starting from its estimates.
 
     Args:
-        kind: `"parametric"` draws from the observation models. `"residual"` draws from each subject's own weighted
-            residuals, and so assumes nothing about their distribution.
+        kind: `"parametric"`, the default, draws from the observation models. `"residual"` draws from each subject's
+            own weighted residuals, and so assumes nothing about their distribution.
 
-    The scatter is widened by √(n/(n − p)), since a fit's residuals are smaller than the errors.
+    The scatter is widened by √(n/(n − p)), since a fit's residuals are smaller than the errors. A population fit
+    is instead repeated on subjects drawn with replacement: see `PopulationFit.bootstrap`.
     """
-    if kind not in KINDS:
+    if not isinstance(fit, Fit):
+        if not hasattr(fit, "bootstrap"):
+            raise InputError(f"bootstrap needs the result of fit or fit_population, not a {type(fit).__name__}")
+        if kind is not None:
+            raise InputError("the bootstrap of a population fit draws subjects, and has no other kind")
+        return fit.bootstrap(replicates, seed=seed)
+    if (kind := kind or "parametric") not in KINDS:
         raise InputError(f'there is no bootstrap "{kind}"{suggest(kind, KINDS)}')
-    if not isinstance(replicates, int) or not 2 <= replicates <= MAX_REPLICATES:
-        raise InputError(f"replicates must be a whole number from 2 to {MAX_REPLICATES:,}, not {replicates!r}")
+    check_replicates(replicates)
     if any(it.censoring is not None for it in fit.measured):
         raise InputError(
             "censored data cannot be bootstrapped, since the limits of the other values are unknown; use profile"
@@ -145,16 +156,19 @@ def _restart(fit: Fit, start: np.ndarray) -> Any:
     return np.where(np.pad(ran_off, [(0, 0), (0, start.shape[1] - fit.size)]), start, fit.point)
 
 
-def compare(**fits: Fit) -> pd.DataFrame:
+def compare(**fits: Any) -> pd.DataFrame:
     """AIC, BIC and likelihood-ratio tests for fits to the same data, as in `compare(simple=a, full=b)`.
 
     Each is tested against the one with the next fewest parameters. The test holds only if that one is a special
-    case of it and neither has priors; it is conservative if the special case lies on a bound.
+    case of it and neither has priors; it is conservative if the special case lies on a bound. Population fits
+    must all be by one method.
     """
     if len(fits) < 2:
         raise InputError("compare needs at least two fits, by name: compare(simple=a, full=b)")
 
     first, *others = fits.values()
+    if len(methods := dict.fromkeys(getattr(fit, "method", "pk.fit") for fit in fits.values())) > 1:
+        raise InputError(f"these fits are by different methods ({listed(methods)}), whose likelihoods differ in kind")
 
     def observations(fit: Fit) -> np.ndarray:
         values = np.concatenate([np.asarray(it.value)[~failed(fit.status)].ravel() for it in fit.measured])

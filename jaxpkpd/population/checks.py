@@ -59,7 +59,9 @@ def shrinkage_of(fit: PopulationFit) -> dict[str, float]:
     for k, (name, model) in enumerate(population.observe.items()):
         if isinstance(model, Continuous):
             spreads[f"epsilon({name})"] = residuals[..., k][exact[..., k]]
-    return {name: 1 - float(np.std(values)) if len(values) > 1 else np.nan for name, values in spreads.items()}
+    # NONMEM's: the effects' SD has the divisor n, and the residuals' is about 0.
+    sds = {name: np.sqrt(np.mean(it**2)) if name.startswith("epsilon") else np.std(it) for name, it in spreads.items() if len(it)}
+    return {name: 1 - float(sds.get(name, np.nan)) for name in spreads}
 
 
 def _failure(fit: PopulationFit) -> list[str]:

@@ -10,8 +10,9 @@ from ..objective.space import LINEAR
 from ..status import Status, failed
 from . import saem
 from .checkpoint import Stage
-from .conditional import Conditional, Visit, times, turned
+from .conditional import Conditional, Visit
 from .importance import sampled_likelihood
+from .information import on_theta
 from .marginal import Rows, Shares, evaluate, find_modes
 from .search import search
 
@@ -114,8 +115,9 @@ def _by_saem(conditional: Conditional, stage: Stage, bar: Any) -> Solution:
     solution = _at(conditional, theta[winner], state.status[winner], near, rivals=2 * (values - values[winner]), **rest)
     if not state.averaged:
         return solution
-    scores = times(turned(population.chain(theta[winner][None])), state.scores[own] / state.averaged)
-    return solution._replace(scores=scores, gradient=scores.sum(axis=0))
+    chain = population.chain(theta[winner][None])
+    scores, information = state.scores[own] @ chain[0] / state.averaged, on_theta(chain, state.information[winner])[0]
+    return solution._replace(scores=scores, gradient=scores.sum(axis=0), information=information)
 
 
 @np.errstate(all="ignore")  # a failed subject's NaNs are expected

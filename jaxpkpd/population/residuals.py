@@ -1,7 +1,6 @@
 """Predictions and residuals: PRED, IPRED, IWRES, CWRES and NPDE."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -45,7 +44,7 @@ def _alike(mask: np.ndarray, numbers: int) -> Iterator[tuple[np.ndarray, np.ndar
             yield subjects, np.nonzero(mask[subjects])[1].reshape(len(subjects), count)
 
 
-def _cwres(individuals: Individuals, typical: Any) -> np.ndarray:
+def _cwres(individuals: Individuals) -> np.ndarray:
     """C^(−1/2) (y − f + G z) with C = G Gᵀ + R and G = ∂f/∂z at the mode. As in NONMEM, the root is the symmetric one."""
     population, conditional, own = individuals.population, individuals.conditional, individuals.predicted
     factor, exact = population.each_subject(individuals.theta)[1][0], population.present & (censoring_of(population) == 0)
@@ -110,7 +109,7 @@ def table_of(individuals: Individuals, more: Mapping[str, np.ndarray]) -> pd.Dat
         "PRED": population.by_record(typical.prediction),
         "IPRED": predicted,
         "IWRES": np.where(censoring == 0, population.by_record(own.residual), np.nan),
-        "CWRES": _cwres(individuals, typical),
+        "CWRES": _cwres(individuals),
         **more,
     }
     if population.study.measured[0].censoring is not None:

@@ -15,6 +15,7 @@ import numpy as np
 from ..batch.resident import Resident
 from ..batch.task import Common, take
 from ..individual.virtual import generator
+from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR, Space
 from ..status import Status, failed
 from .chains import Chains, Draws
@@ -38,7 +39,8 @@ class State(NamedTuple):
     theta: np.ndarray
     history: np.ndarray  # (iterations, groups, θ)
     status: np.ndarray
-    curvature: np.ndarray  # the expected information on θ
+    information: np.ndarray  # the expected, on the centre and the cells of L
+    curvature: np.ndarray  # the same, on θ
     size: np.ndarray  # of the gradient, lately
     sums: np.ndarray  # (2, groups, θ): of the Newton steps while averaging, and of their squares
     z: np.ndarray
@@ -70,32 +72,37 @@ def begin(conditional: Conditional, theta: np.ndarray, rows: Rows) -> State:
     visit = find_modes(conditional, rows.subject, centre, factor, None, thorough=False)
     status, fisher = np.maximum.reduceat(visit.found.status, rows.starts()), visit.found.fisher
     fisher = np.where(failed(visit.found.status)[:, None, None], 0.0, fisher)
+    scored = centre.shape[1] + len(population.cells.rows)
     return State(
         iteration=0,
         averaged=0,
         theta=theta,
         history=theta[None],
         status=np.where(failed(status), status, Status.RUNNING),
+        information=np.zeros((len(theta), scored, scored)),
         curvature=np.zeros((len(theta), size, size)),
         size=np.zeros_like(theta),
         sums=np.zeros((2, *theta.shape)),
         z=np.repeat(visit.z[:, None], chains, axis=1),
         fisher=fisher,
         by_sd=np.zeros((len(fisher), len(population.sds), *fisher.shape[1:])),
-        scores=np.zeros((len(fisher), centre.shape[1] + len(population.cells.rows))),
+        scores=np.zeros((len(fisher), scored)),
         lost=visit.found.status,
     )
 
 
-def _refreshed(state: State, chains: Chains, rows: Rows, chain: np.ndarray) -> State:
-    """The expected information changes slowly, so it serves several iterations."""
-    conditional, z = chains.conditional, state.z.mean(axis=1)
-    found = conditional.at(rows.subject, point := chains.centre + times(chains.factor, z), trial=True)
-    usable = (found.status == Status.OK)[:, None, None]
-    fisher = np.where(usable, found.fisher, state.fisher)
-    slopes = np.where(usable[:, None], by_sd(conditional, rows.subject, Visit(z, point, found, None)), state.by_sd)
-    information = rows.total(expected_information(conditional.population, chains.factor, fisher, slopes))
-    return state._replace(by_sd=slopes, curvature=on_theta(chain, information))
+def _refreshed(state: State, chains: Chains, draws: Draws, rows: Rows, chain: np.ndarray) -> State:
+    """The expected information, linearised at one chain's draws. It changes slowly, so it serves a few iterations."""
+    conditional, own = chains.conditional, take(draws, (slice(None), state.iteration % draws.z.shape[1]))
+    found = Evaluation(own.misfit, own.gradient, own.fisher, None, own.collapsed, own.status)  # type: ignore[arg-type]
+    slopes = by_sd(conditional, rows.subject, Visit(own.z, chains.centre + times(chains.factor, own.z), found, None))
+    information = rows.total(expected_information(conditional.population, chains.factor, own.fisher, slopes))
+    forget = 1.0 if state.iteration < _ANNEALED else 1 / (2 + state.averaged / _REFRESH)
+    return state._replace(
+        by_sd=state.by_sd + forget * (slopes - state.by_sd),
+        information=(information := state.information + forget * (information - state.information)),
+        curvature=on_theta(chain, information),
+    )
 
 
 def _newton(state: State, space: Space, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -166,7 +173,7 @@ def _iterate(state: State, conditional: Conditional, rows: Rows) -> State:
     state, chains, draws = _simulated(state, conditional, rows)
     chain, scores = population.chain(state.theta), 0.0
     if state.iteration < _ANNEALED or state.iteration % _REFRESH == 0:
-        state = _refreshed(state, chains, rows, chain)
+        state = _refreshed(state, chains, draws, rows, chain)
     for _ in range(_STEPS):
         draws, stalled = chains.step(draws, rng)
         scores += chains.score(draws, state.by_sd) / _STEPS

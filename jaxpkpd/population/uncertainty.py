@@ -67,9 +67,11 @@ def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray,
     settings, space, theta = population.settings, population.space, solution.theta
     _, pull, prior = (np.squeeze(it, 0) if np.ndim(it) else it for it in prior_terms(space, theta[None]))
     resident = Resident(Common(space), 1)
+    # Only an entry that the data hardly determine can be on its way off. Elsewhere the gradient is noise.
+    gradient = np.where(np.diagonal(solution.information + prior) < 0.25, solution.gradient + pull, 0.0)
 
     def invert(information: np.ndarray, held: np.ndarray) -> Any:
-        arguments = (it[None] for it in (theta, solution.gradient + pull, information + prior, held))
+        arguments = (it[None] for it in (theta, gradient, information + prior, held))
         return take(resident.map(_invert, np.zeros(1), *arguments), 0)  # type: ignore[arg-type]
 
     # An entry that has run off has nearly no information, whatever the sign of what is left of its gradient.

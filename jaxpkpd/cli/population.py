@@ -1,0 +1,96 @@
+"""`jaxpkpd fit` for a population."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..config.load import Config, _parameter, load
+from ..errors import InputError, listed, suggest
+from ..individual.resampling import check_replicates, compare
+from ..population.bootstrap import strata_of
+from ..population.checkpoint import Checkpoint
+from ..population.fit import fit_population
+from ..population.result import PopulationFit
+from ..population.settings import METHODS
+from ..population.vpc import layout_of
+from ..status import failed
+from .delivery import Outcome
+
+_ALL_METHODS = ("individual", "pooled", *METHODS)
+_NOT_FOR_THE_FIT = ("vpc", "bootstrap_by", "compare", "bootstrap")
+
+
+def options_of(config: Config) -> dict[str, Any]:
+    """The arguments of `fit_population`."""
+    with config._section("fit") as section:
+        if (method := section.get("method", "individual")) not in METHODS:
+            if method in _ALL_METHODS:
+                raise InputError(f'the method "{method}" is no population fit')
+            close = suggest(method, _ALL_METHODS)
+            choices = f"; the choices are {listed(_ALL_METHODS)}" if close.endswith("?") else ""
+            raise InputError(f'there is no method "{method}"{choices}{close}')
+        if unusable := [key for key in ("optimiser", "checks", "profile") if section.pop(key, False)]:
+            raise InputError(f"{unusable[0]} is for per-subject and pooled fits; a population fit has the bootstrap")
+    with config._section("population") as more:
+        priors = {name: _parameter(name, {"prior": it}).prior for name, it in more.get("priors", {}).items()}
+    return {key: value for key, value in (section | more | {"priors": priors}).items() if key not in _NOT_FOR_THE_FIT}
+
+
+def _fit(config: Config, data: Any, cores: int | None, checkpoint: Checkpoint) -> PopulationFit:
+    model, observe, options = config.model(), config.observe(), options_of(config)
+    return fit_population(model, data, observe=observe, solver=config.solver(), cores=cores, checkpoint=checkpoint, **options)
+
+
+def _analyse(config: Config, cores: int | None, checkpoint: Checkpoint) -> Outcome:
+    seed, data = options_of(config).get("seed", 0), config.data()
+    extras, replicates = config.settings.get("population", {}), config.settings["fit"].get("bootstrap")
+    with config._section("population"):  # refuse before the work, not after it
+        layout_of(data, **{"against": "time", "by": None, "bins": None} | extras.get("vpc", {}))
+        strata_of(data, extras.get("bootstrap_by"))
+    if replicates:
+        check_replicates(replicates)
+    names = [names] if isinstance(names := extras.get("compare", []), str) else names
+    rivals = {name: load(config.path.parent / name, config.data_path) for name in names}
+    for rival in rivals.values():
+        options_of(rival)
+
+    result = _fit(config, data, cores, checkpoint)
+    if failed(result.status).all():
+        return Outcome(result, {}, {})
+    files: dict[str, pd.DataFrame | str] = {
+        "estimates.csv": result.to_frame(),
+        "predictions.csv": result.predictions(),
+        "etas.csv": result.etas(),
+        "covariance.csv": result.covariance.reset_index(names="parameter"),
+    }
+    if result.population.can_draw:
+        checks = {corrected: result.vpc(corrected=corrected, **extras.get("vpc", {})) for corrected in (False, True)}
+        files["vpc.csv"] = pd.concat(it.table.assign(corrected=corrected) for corrected, it in checks.items())
+    resampled = comparison = None
+    if replicates:
+        resampled = result.bootstrap(replicates, seed=seed, by=extras.get("bootstrap_by"), checkpoint=checkpoint)
+        files["bootstrap.csv"] = resampled.to_frame()
+    if rivals:
+        others = {name: _fit(rival, rival.data(), cores, checkpoint) for name, rival in rivals.items()}
+        comparison = compare(**others | {config.path.name: result})
+        files["comparison.csv"] = comparison.reset_index(names="model")
+    files["report.html"] = result.report(vpc=extras.get("vpc"), bootstrap=resampled, comparison=comparison)
+    about = {"method": result.method, "converged": result.converged, "iterations": result.iterations}
+    return Outcome(result, files, {**result.totals(), **about, "shrinkage": result.shrinkage, "seed": seed})
+
+
+def fit_to_config(config: Config, cores: int | None, out: Path) -> Outcome:
+    """The checkpoint lies beside the result folder, which appears only when all is done."""
+    out = out.resolve()
+    checkpoint = Checkpoint(path := out.with_name(f"{out.name}.checkpoint"))
+    if path.exists():
+        print(f"Going on from {path}, as far as it is of this same analysis", file=sys.stderr)
+    try:
+        with checkpoint.guarding():
+            return _analyse(config, cores, checkpoint)
+    except KeyboardInterrupt:
+        if path.exists():
+            print(f"The same command will go on from {path}", file=sys.stderr)
+        raise
