@@ -80,6 +80,11 @@ def _estimates(fit: PopulationFit) -> Iterator[str]:
         for message, rows in frame[frame["status"] != "ok"].groupby("status", sort=False):
             yield f"{', '.join(rows['parameter'])}: {message}"
     yield from fit.uncertainty.notes
+    if fit.solution.escaped:
+        yield (
+            f"the starting values led to a local optimum, whose OFV is {fit.solution.escaped:.1f} higher than this "
+            "one's; to stay with it, as when a flip-flop is known to go the other way, set starts = 1"
+        )
     covariance, labels = fit.covariance.to_numpy(), frame["parameter"]
     correlation = covariance / np.sqrt(np.outer(np.diagonal(covariance), np.diagonal(covariance)))
     if len(fit.data) > 2 * len(labels):  # with fewer subjects, a sandwich has such correlations by chance

@@ -9,11 +9,12 @@ from ..individual.virtual import generator
 from ..objective.space import LINEAR
 from ..status import Status, failed
 from . import saem
-from .checkpoint import Stage
+from .checkpoint import Checkpoint, Stage
 from .conditional import Conditional, Visit
 from .importance import sampled_likelihood
 from .information import on_theta
 from .marginal import Rows, Shares, evaluate, find_modes
+from .rivals import CLEAR_LEAD, better_start
 from .search import search
 
 _STREAM = 4
@@ -33,6 +34,7 @@ class Solution(NamedTuple):
     shares: Shares  # under SAEM, those of its linearised stand-in
     lost: np.ndarray  # each subject's status
     averaged: int = 0  # of SAEM's iterations
+    escaped: float = 0.0  # by how much −2 log-likelihood was higher where the given start led, if that was left
     rivals: np.ndarray = np.zeros(0)  # by how much each start's −2 log-likelihood is above the best
 
 
@@ -44,7 +46,7 @@ def _starts(conditional: Conditional) -> np.ndarray:
     """The model's own values, then others scattered around its typical values."""
     population = conditional.population
     space, settings = population.space, population.settings
-    noise = generator(settings.seed, _STREAM).normal(size=(settings.starts, len(space.start)))
+    noise = generator(settings.seed, _STREAM).normal(size=(settings.starts or 1, len(space.start)))
     moves = ~space.held & (np.arange(len(space.start)) < population.typical) & (np.arange(len(noise)) > 0)[:, None]
     scatter = _SCATTER * np.where(space.scale == LINEAR, 0.5 * abs(space.start), 1.0)
     return np.clip(space.start + np.where(moves, scatter * noise, 0.0), space.lower, space.upper)
@@ -58,9 +60,9 @@ def _at(conditional: Conditional, theta: np.ndarray, status: Any, near: Visit | 
     return solution._replace(**rest)
 
 
-def _by_search(conditional: Conditional, stage: Stage, bar: Any) -> Solution:
+def _by_search(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: Any) -> Solution:
     population, saved = conditional.population, stage.load()
-    theta, history = (saved["history"][-1], list(saved["history"][:-1])) if saved else (_starts(conditional), [])
+    theta, history = (saved["history"][-1], list(saved["history"][:-1])) if saved else (starts, [])
     rows, done = everyone(conditional, len(theta)), len(history)
 
     def watch(groups: np.ndarray, best: np.ndarray, values: np.ndarray) -> None:
@@ -89,10 +91,10 @@ def _by_search(conditional: Conditional, stage: Stage, bar: Any) -> Solution:
     )
 
 
-def _by_saem(conditional: Conditional, stage: Stage, bar: Any) -> Solution:
+def _by_saem(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: Any) -> Solution:
     population, saved = conditional.population, stage.load()
-    rows = everyone(conditional, population.settings.starts)
-    state = saem.State(**saved) if saved else saem.begin(conditional, _starts(conditional), rows)
+    rows = everyone(conditional, len(starts))
+    state = saem.State(**saved) if saved else saem.begin(conditional, starts, rows)
 
     def watch(state: saem.State) -> None:
         stage.save(**state._asdict())
@@ -120,10 +122,37 @@ def _by_saem(conditional: Conditional, stage: Stage, bar: Any) -> Solution:
     return solution._replace(scores=scores, gradient=scores.sum(axis=0), information=information)
 
 
+def misfits(conditional: Conditional, solution: Solution) -> tuple[np.ndarray, float]:
+    """Minus each subject's log-likelihood, and the Monte Carlo error of their sum."""
+    population = conditional.population
+    if failed(solution.status):
+        return np.full(len(population.data), np.nan), np.nan
+    if population.settings.method != "saem":
+        return solution.shares.value, 0.0
+    values, variances = sampled_likelihood(conditional, *population.each_subject(solution.theta), solution.shares.visit)
+    return values, float(np.sqrt(variances.sum()))
+
+
+def _misfit(conditional: Conditional, solution: Solution) -> float:
+    prior = conditional.population.prior_terms(solution.theta[None])[0]
+    return float(misfits(conditional, solution)[0].sum() + np.sum(prior))
+
+
 @np.errstate(all="ignore")  # a failed subject's NaNs are expected
-def estimate(conditional: Conditional, stage: Stage) -> Solution:
+def estimate(conditional: Conditional, checkpoint: Checkpoint) -> Solution:
     population = conditional.population
     if not population.settings.estimates or population.space.held.all():
         return _at(conditional, population.space.start, Status.OK)
+    run = _by_saem if population.settings.method == "saem" else _by_search
     with population.study.driver.bar(None, " iterations") as bar:
-        return (_by_saem if population.settings.method == "saem" else _by_search)(conditional, stage, bar)
+        first = run(conditional, _starts(conditional), checkpoint.stage("fit", population), bar)
+        if population.settings.starts or first.status != Status.OK:
+            return first
+        if (start := better_start(conditional, first.theta, first.shares.value.sum())) is None:
+            return first
+        second = run(conditional, start[None], checkpoint.stage("second fit", population), bar)
+    gain = _misfit(conditional, first) - _misfit(conditional, second)
+    if second.status != Status.OK or not gain > CLEAR_LEAD:
+        return first
+    history, iterations = np.concatenate([first.history, second.history]), first.iterations + second.iterations
+    return second._replace(history=history, iterations=iterations, escaped=2 * gain)

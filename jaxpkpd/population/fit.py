@@ -34,7 +34,7 @@ def fit_population(
     fixed: Sequence[str] = (),
     priors: Mapping[str, Prior] | None = None,
     information: str = "sandwich",
-    starts: int = 1,
+    starts: int | None = None,
     max_iterations: int | None = None,
     tolerance: float | None = None,
     chains: int | None = None,
@@ -57,7 +57,8 @@ def fit_population(
         fixed: The omegas to hold, as `["omega(ka)"]`. A `fixed` parameter holds only its typical value.
         priors: By name, for the typical values and omegas that `Parameter` cannot give one.
         information: What the standard errors come from: `"sandwich"`, `"observed"`, `"expected"` or `"none"`.
-        starts: How many starting points to try, the first being the model's own values.
+        starts: How many starting points to try, the first being the model's own values. By default there is one, and
+            a quick search then looks for a better optimum, such as the other side of a flip-flop.
         max_iterations: With 0, nothing is estimated: the objective and the subjects' estimates are for the given values.
         tolerance: The squared distance to the optimum, or for SAEM the Monte Carlo error, in standard errors.
         chains, seed: SAEM's chains for each subject; the seed of SAEM and of the simulated diagnostics.
@@ -82,5 +83,5 @@ def fit_population(
         settings = dataclasses.replace(settings, method="laplace", interaction=settings.interacts)
     conditional = Conditional(assemble(model, data, observe, settings))
     with opened(checkpoint) as file:
-        solution = estimate(conditional, file.stage("fit", conditional.population))
+        solution = estimate(conditional, file)
         return PopulationFit(conditional, solution, uncertainty(conditional, solution))

@@ -34,30 +34,32 @@ class Rows(NamedTuple):
     group: np.ndarray
     subject: np.ndarray
     weight: np.ndarray  # how many times the subject counts
+    starts: np.ndarray  # each group's first row
 
     @staticmethod
     def of(weights: np.ndarray) -> "Rows":
         """From a (groups, subjects) table."""
         group, subject = np.nonzero(weights)
-        return Rows(group, subject, weights[group, subject].astype(float))
+        return Rows._made(group, subject, weights[group, subject].astype(float))
+
+    @staticmethod
+    def _made(group: np.ndarray, subject: np.ndarray, weight: np.ndarray) -> "Rows":
+        return Rows(group, subject, weight, np.flatnonzero(np.diff(group, prepend=-1)))
 
     def within(self, groups: np.ndarray) -> tuple["Rows", np.ndarray]:
         """The rows of some groups, numbered afresh, and their positions."""
         kept = np.flatnonzero(np.isin(self.group, groups))
-        return Rows(np.searchsorted(groups, self.group[kept]), self.subject[kept], self.weight[kept]), kept
-
-    def starts(self) -> np.ndarray:
-        return np.flatnonzero(np.diff(self.group, prepend=-1))
+        return Rows._made(np.searchsorted(groups, self.group[kept]), self.subject[kept], self.weight[kept]), kept
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values * self.weight.reshape(-1, *[1] * (values.ndim - 1)), self.starts())
+        return np.add.reduceat(values * self.weight.reshape(-1, *[1] * (values.ndim - 1)), self.starts)
 
     def slabs(self, numbers: int) -> Iterator[tuple["Rows", slice]]:
         """A few rows at a time, if each needs an array of so many numbers."""
         size = max(16, _SLAB // numbers)
         for first in range(0, len(self.group), size):
             part = slice(first, first + size)
-            yield Rows(*(column[part] for column in self)), part
+            yield self if len(self.group) <= size else Rows._made(*(column[part] for column in self[:3])), part
 
 
 class Shares(NamedTuple):
@@ -168,11 +170,11 @@ def _first_order(conditional: Conditional, subjects: np.ndarray, visit: Visit, f
 
 
 def find_modes(
-    conditional: Conditional, subjects: np.ndarray, centre: Any, factor: Any, near: Visit | None, thorough: bool
+    conditional: Conditional, subjects: np.ndarray, centre: Any, factor: Any, near: Visit | None, thorough: bool, trial: bool = False
 ) -> Visit:
     """From where `near` predicts them, or else from z = 0. If `thorough`, from several other starts too."""
     start = np.zeros(factor[:, 0].shape) if near is None else predicted_mode(near, centre, factor)
-    visit = conditional.modes(subjects, centre, factor, start, trial=near is not None and not thorough)
+    visit = conditional.modes(subjects, centre, factor, start, trial=trial or (near is not None and not thorough))
     if len(again := np.flatnonzero(failed(visit.found.status) | thorough)):
         put(visit, again, conditional.best_modes(subjects[again], centre[again], factor[again], take(visit, again)))
     return visit
@@ -189,7 +191,7 @@ def _harmless(visit: Visit) -> Visit:
 
 @np.errstate(all="ignore")  # a rejected trial's NaNs are expected
 def evaluate(
-    conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None = None, thorough: bool = False
+    conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None = None, thorough: bool = False, trial: bool = False
 ) -> tuple[Evaluation, Shares]:
     """Minus the log-likelihood of each group at its row of `theta`."""
     population = conditional.population
@@ -199,11 +201,11 @@ def evaluate(
     for slab, part in rows.slabs(2 * centres.shape[1] ** 3):
         centre, factor, subjects = centres[slab.group], factors[slab.group], slab.subject
         if first_order:
-            found = conditional.at(subjects, centre, trial=near is not None)
+            found = conditional.at(subjects, centre, trial=trial or near is not None)
             visit = Visit(np.zeros(factor[:, 0].shape), centre, found, found.status == Status.TOO_MANY_STEPS)
         else:
             before = near if near is None or len(subjects) == len(near.z) else jax.tree.map(lambda it, part=part: it[part], near)
-            visit = find_modes(conditional, subjects, centre, factor, before, thorough)
+            visit = find_modes(conditional, subjects, centre, factor, before, thorough, trial)
         visit = _harmless(visit)
         if failed(visit.found.status).any() and len(theta) == 1:  # the trial is rejected, whatever the rest may be
             slabs.append(Shares(visit, visit.joint(), np.zeros((len(subjects), size))))
@@ -211,9 +213,9 @@ def evaluate(
         value, by_centre, by_factor, slopes = (_first_order if first_order else _conditional)(conditional, subjects, visit, factor)
         slabs.append(Shares(visit, value, np.hstack([by_centre, by_factor[:, cells.rows, cells.columns]])))
         each = expected_information(population, factor, visit.found.fisher, slopes)
-        information[slab.group[slab.starts()]] += slab.total(each)
+        information[slab.group[slab.starts]] += slab.total(each)
     shares = slabs[0] if len(slabs) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *slabs)
-    chain, found, starts = population.chain(theta), shares.visit.found, rows.starts()
+    chain, found, starts = population.chain(theta), shares.visit.found, rows.starts
     value, gradient = rows.total(shares.value), times(turned(chain), rows.total(shares.score))
     status = np.maximum.reduceat(found.status, starts)
     sound = np.isfinite(value + gradient.sum(axis=1) + information.sum(axis=(1, 2)))

@@ -63,6 +63,10 @@ class _WithoutInteraction(Likelihood):
         return laws
 
 
+def _penalty(space: Space, theta: Array, _: Array) -> Any:
+    return space.penalty(theta, space.shared)
+
+
 @dataclasses.dataclass(frozen=True)
 class Population:
     settings: Settings
@@ -104,6 +108,17 @@ class Population:
         centre, factor = (np.broadcast_to(it, (len(self.data), *it.shape[1:])) for it in self.centre_and_factor(theta[None]))
         return centre, factor
 
+    @functools.cached_property
+    def resident_space(self) -> Resident:
+        """For compiled functions of θ."""
+        return Resident(Common(self.space), 1)
+
+    def prior_terms(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Minus the log prior at each row of `theta`, its gradient, and its information."""
+        if any(np.any(it) for it in (self.space.weight, self.space.a, self.space.b, self.space.c, self.space.d)):
+            return self.resident_space.map(_penalty, np.zeros(len(theta)), theta)
+        return np.zeros(len(theta)), np.zeros_like(theta), np.zeros((*theta.shape, theta.shape[1]))
+
     def varying(self, by_occasion: bool) -> tuple[list[str], np.ndarray]:
         """The parameters that have one kind of effect, and the coordinate of each one's first."""
         blocks = [block for block in self.blocks if block.by_occasion == by_occasion]
@@ -129,6 +144,11 @@ class Population:
         censoring = self.study.measured[0].censoring
         densities = self.present & np.array([isinstance(it, Continuous) for it in self.observe.values()])
         return 2 * HALF_LOG_2PI * (densities & (censoring is None or (censoring == 0)[..., None])).sum(axis=(1, 2))
+
+    @property
+    def is_error(self) -> np.ndarray:
+        """For each typical value, whether it belongs to an observation model."""
+        return self.owners[: self.typical] >= len(self.study.parts.skeleton.places)
 
     @property
     def can_draw(self) -> bool:

@@ -20,8 +20,7 @@ from ..objective.space import LINEAR, LOG, LOGIT
 from ..report.tables import describe_ways
 from ..status import Status, failed
 from .conditional import Conditional
-from .estimation import Solution
-from .importance import sampled_likelihood
+from .estimation import Solution, misfits
 from .individuals import Individuals, status_of
 from .marginal import find_modes
 from .problem import Population, assemble
@@ -124,14 +123,7 @@ class PopulationFit:
 
     @functools.cached_property
     def _misfits(self) -> tuple[np.ndarray, float]:
-        """Minus each subject's log-likelihood, and the Monte Carlo error of their sum."""
-        if failed(self.solution.status):
-            return np.full(len(self.data), np.nan), np.nan
-        if self.population.settings.method != "saem":
-            return self.solution.shares.value, 0.0
-        placed = self.population.each_subject(self.solution.theta)
-        values, variances = sampled_likelihood(self.conditional, *placed, self.solution.shares.visit)
-        return values, math.sqrt(variances.sum())
+        return misfits(self.conditional, self.solution)
 
     @property
     def log_likelihood(self) -> float:

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..batch.resident import Resident
-from ..batch.task import Common, take
+from ..batch.task import take
 from ..individual.virtual import generator
 from ..objective.likelihood import Evaluation
-from ..objective.space import LINEAR, Space
+from ..objective.space import LINEAR
 from ..status import Status, failed
 from .chains import Chains, Draws
 from .conditional import Conditional, Visit, solved, times, turned
 from .information import expected_information, on_theta
 from .marginal import Rows, by_sd, find_modes
+from .problem import Population
 
 MAX_ITERATIONS, TOLERANCE = 1000, 0.1  # the tolerance is on the Monte Carlo error, in standard errors
 _LEAST_ROWS = 64  # subjects × chains
@@ -53,24 +53,13 @@ class State(NamedTuple):
         return self.history[-self.averaged :].mean(axis=0) if self.averaged else self.theta
 
 
-def _penalty(space: Space, theta: Any, _: Any) -> Any:
-    return space.penalty(theta, space.shared)
-
-
-def prior_terms(space: Space, theta: np.ndarray) -> tuple[Any, Any, Any]:
-    """Minus the log prior at each row of `theta`, its gradient, and its information."""
-    if not any(np.any(it) for it in (space.weight, space.a, space.b, space.c, space.d)):
-        return 0.0, 0.0, 0.0
-    return Resident(Common(space), 1).map(_penalty, np.zeros(len(theta)), theta)
-
-
 def begin(conditional: Conditional, theta: np.ndarray, rows: Rows) -> State:
     """The chains start at the subjects' modes."""
     population, size = conditional.population, theta.shape[1]
     chains = population.settings.chains or max(2, math.ceil(_LEAST_ROWS / len(population.data)))
     centre, factor = (it[rows.group] for it in population.centre_and_factor(theta))
     visit = find_modes(conditional, rows.subject, centre, factor, None, thorough=False)
-    status, fisher = np.maximum.reduceat(visit.found.status, rows.starts()), visit.found.fisher
+    status, fisher = np.maximum.reduceat(visit.found.status, rows.starts), visit.found.fisher
     fisher = np.where(failed(visit.found.status)[:, None, None], 0.0, fisher)
     scored = centre.shape[1] + len(population.cells.rows)
     return State(
@@ -105,9 +94,9 @@ def _refreshed(state: State, chains: Chains, draws: Draws, rows: Rows, chain: np
     )
 
 
-def _newton(state: State, space: Space, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _newton(state: State, population: Population, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The step to subtract, and the matrix that gave it."""
-    _, pull, prior = prior_terms(space, state.theta)
+    space, (_, pull, prior) = population.space, population.prior_terms(state.theta)
     gradient, identity = gradient + pull, np.eye(gradient.shape[1])
     pressed = ((state.theta <= space.lower) & (gradient > 0)) | ((state.theta >= space.upper) & (gradient < 0))
     free = ~space.held & ~pressed
@@ -157,7 +146,7 @@ def _simulated(state: State, conditional: Conditional, rows: Rows) -> tuple[Stat
         # A chain that has failed takes the place of a neighbour that has not.
         sound = np.where(failed(draws.status), draws.status.argmin(axis=1)[:, None], np.arange(draws.z.shape[1]))
         draws = take(draws, (np.arange(len(sound))[:, None], sound))
-        worst = np.maximum.reduceat(draws.status[:, 0], rows.starts())
+        worst = np.maximum.reduceat(draws.status[:, 0], rows.starts)
         if not (back := failed(worst) & (state.status == Status.RUNNING)).any():
             return state, chains, draws
         conditional.patient |= bool(np.any(worst == Status.TOO_MANY_STEPS))
@@ -179,14 +168,14 @@ def _iterate(state: State, conditional: Conditional, rows: Rows) -> State:
         scores += chains.score(draws, state.by_sd) / _STEPS
         conditional.patient |= stalled > 0.01 and state.iteration > _ANNEALED
     gradient = times(turned(chain), rows.total(scores))  # type: ignore[arg-type]
-    step, matrix = _newton(state if state.iteration else state._replace(size=abs(gradient)), population.space, gradient)
+    step, matrix = _newton(state if state.iteration else state._replace(size=abs(gradient)), population, gradient)
     theta = _moved(state, conditional, step, matrix)
 
     # The chains follow θ as they would in a linear model, so that they stay at home in their new density.
     centre, factor = (it[rows.group] for it in population.centre_and_factor(theta))
     shift = (centre - chains.centre)[:, None] + draws.z @ turned(factor - chains.factor)
     forget = 0.5 if state.iteration < _ANNEALED else 0.1
-    collapsed = np.logical_or.reduceat(draws.collapsed.all(axis=1), rows.starts())
+    collapsed = np.logical_or.reduceat(draws.collapsed.all(axis=1), rows.starts)
     averages = bool(state.averaged) or _is_settled(state, matrix)
     state = state._replace(
         iteration=state.iteration + 1,

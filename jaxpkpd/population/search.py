@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..batch.resident import Resident
-from ..batch.task import Common, put, take
+from ..batch.task import put, take
 from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR, Space
 from ..optimise.levenberg import LevenbergMarquardt
@@ -27,6 +26,7 @@ _ROUNDS = 4
 # that has run off. These parts of its diagonal, and of 1 on a log scale, keep such directions from ruling the step.
 _RIDGE, _LEAST = 1e-2, 1e-3
 _PATIENCE, _PROGRESS, _CLOSE = 8, 1e-4, 1e-2  # iterations; a fall in the objective; a decrement
+_HOPE = 2.0  # times the decrement: four times the fall that a Newton step promises
 _STALLS = 3  # trials that the solver may give up on before a stiff one is compiled
 
 
@@ -53,55 +53,80 @@ class _Scoring(LevenbergMarquardt):
         return super().propose(memory._replace(damping=damping), move)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Step:
-    optimiser: _Scoring
-
-    def __call__(self, space: Space, search: Search, found: Evaluation, begins: Array) -> Search:
-        search = lax.cond(begins > 0, lambda: self.optimiser.start(search.trial, with_fisher=True), lambda: search)
-        ridge = _RIDGE * diagonal(found.fisher) + jnp.where(space.scale == LINEAR, 0.0, _LEAST)  # type: ignore[arg-type]
-        found = found._replace(fisher=plus_diagonal(found.fisher, ridge))  # type: ignore[arg-type]
-        found = found.plus(*space.penalty(search.trial, space.shared))
-        return self.optimiser.update(search, found, space, space.shared)
+_OPTIMISER = _Scoring(max_iterations=2**30)  # the limits are applied outside, so that changing one compiles nothing
 
 
-def _descend(
-    conditional: Conditional, theta: np.ndarray, rows: Rows, found: Evaluation, shares: Shares, watch: Any
-) -> Estimate:
-    """From `theta`, where the objective is `found`."""
-    population = conditional.population
-    settings = population.settings
-    tolerance = settings.tolerance or min(max(1e-6, 200 * population.precision), _CLOSE)
-    optimiser = _Scoring(max_iterations=settings.max_iterations or MAX_ITERATIONS, tolerance=tolerance)
-    step, held = _Step(optimiser), Resident(Common(population.space), 1)
+def _step(space: Space, search: Search, found: Evaluation, free: Array, begins: Array) -> Search:
+    search = lax.cond(begins > 0, lambda: _OPTIMISER.start(search.trial, with_fisher=True), lambda: search)
+    ridge = _RIDGE * diagonal(found.fisher) + jnp.where(space.scale == LINEAR, 0.0, _LEAST)  # type: ignore[arg-type]
+    found = found._replace(fisher=plus_diagonal(found.fisher, ridge))  # type: ignore[arg-type]
+    return _OPTIMISER.update(search, found.plus(*space.penalty(search.trial, space.shared)), space, free)
+
+
+@functools.lru_cache(maxsize=16)
+def _shapes(size: int) -> Search:
     with jax.enable_x64(True):
-        empty = jax.eval_shape(lambda point: optimiser.start(point, with_fisher=True), theta[0])
-    search = jax.tree.map(lambda it: np.zeros((len(theta), *it.shape), it.dtype), empty)._replace(trial=theta)
-    search = held.map(step, np.zeros(len(theta)), search, found, option=1)
-    stalls, values, information = 0, [search.best.value.copy()], np.array(found.fisher)
-    while len(running := np.flatnonzero(search.status == Status.RUNNING)):
-        watch(search.point, search.best.value)
-        if len(running) == len(theta):
-            found, tried = evaluate(conditional, search.trial, rows, shares.visit)
-            search, kept = held.map(step, running, search, found), np.arange(len(rows.group))
-        else:
-            active, kept = rows.within(running)
-            found, tried = evaluate(conditional, search.trial[running], active, take(shares.visit, kept))
-            put(search, running, held.map(step, running, take(search, running), found))
-        information[running[search.accepted[running]]] = found.fisher[search.accepted[running]]  # type: ignore[index]
-        stalls += np.any(found.status == Status.TOO_MANY_STEPS)
-        conditional.patient |= stalls > _STALLS
-        if (accepted := search.accepted[rows.group[kept]]).all() and len(kept) == len(rows.group):
-            shares = tried
-        elif accepted.any():
-            put(shares, kept[accepted], take(tried, np.flatnonzero(accepted)))
-        # Where a subject's mode splits or a lag passes a sample, the objective has a crease, and no root of its slope.
-        values.append(search.best.value.copy())
-        for waited, near, verdict in ((_PATIENCE, _CLOSE, Status.OK), (2 * _PATIENCE, np.inf, Status.NOT_CONVERGED)):
-            if len(values) > waited:
-                idle = (values[-1 - waited] - values[-1] < _PROGRESS) & (search.decrement < near)
-                search.status[idle & (search.status == Status.RUNNING)] = verdict
-    return Estimate(search.point, search.best, search.status, information, search.iterations, shares)
+        return jax.eval_shape(lambda point: _OPTIMISER.start(point, with_fisher=True), np.zeros(size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    """Levenberg-Marquardt on θ, for each group."""
+
+    conditional: Conditional
+    free: np.ndarray  # the entries of θ that move
+    tolerance: float
+    limit: int  # of iterations
+    objective: Callable[..., tuple[Evaluation, Any]] = evaluate
+    ceiling: float = np.inf  # a group gives up once it cannot hope to get below this
+
+    @staticmethod
+    def of(conditional: Conditional) -> "Descent":
+        population = conditional.population
+        tolerance = population.settings.tolerance or min(max(1e-6, 200 * population.precision), _CLOSE)
+        return Descent(conditional, ~population.space.held, tolerance, population.settings.max_iterations or MAX_ITERATIONS)
+
+    def _judge(self, search: Search, values: list[np.ndarray]) -> None:
+        """Where a subject's mode splits or a lag passes a sample, the objective has a crease, and its slope no root."""
+        values.append(value := search.best.value.copy())
+        idle, stuck = (len(values) > n and values[-1 - n] - value < _PROGRESS for n in (_PATIENCE, 2 * _PATIENCE))
+        done = (search.decrement < self.tolerance) | (idle & (search.decrement < _CLOSE))
+        hopeless = stuck | (search.iterations >= self.limit) | (value - _HOPE * search.decrement > self.ceiling)
+        running = search.status == Status.RUNNING
+        search.status[running & hopeless] = Status.NOT_CONVERGED
+        search.status[running & done] = Status.OK
+
+    def __call__(self, theta: np.ndarray, rows: Rows, found: Evaluation, shares: Any, watch: Any = None) -> Estimate:
+        """From `theta`, where the objective is `found`."""
+        conditional = self.conditional
+
+        def step(search: Search, found: Evaluation, begins: bool = False) -> Search:
+            free = np.tile(self.free, (len(search.trial), 1))
+            return conditional.population.resident_space.map(_step, free[:, 0] * 0, search, found, free, option=begins)
+
+        search = jax.tree.map(lambda it: np.zeros((len(theta), *it.shape), it.dtype), _shapes(theta.shape[1]))
+        search = step(search._replace(trial=theta), found, begins=True)
+        stalls, information = 0, np.array(found.fisher)
+        self._judge(search, values := [])  # type: ignore[var-annotated]
+        while len(running := np.flatnonzero(search.status == Status.RUNNING)):
+            if watch:
+                watch(search.point, search.best.value)
+            if len(running) == len(theta):
+                found, tried = self.objective(conditional, search.trial, rows, shares and shares.visit)
+                search, kept = step(search, found), np.arange(len(rows.group))
+            else:
+                active, kept = rows.within(running)
+                found, tried = self.objective(conditional, search.trial[running], active, shares and take(shares.visit, kept))
+                put(search, running, step(take(search, running), found))
+            information[running[search.accepted[running]]] = found.fisher[search.accepted[running]]  # type: ignore[index]
+            if (accepted := search.accepted[rows.group[kept]]).all() and len(kept) == len(rows.group):
+                shares = tried
+            elif shares and accepted.any():
+                put(shares, kept[accepted], take(tried, np.flatnonzero(accepted)))
+            stalls += bool(shares) and self.ceiling == np.inf and np.any(found.status == Status.TOO_MANY_STEPS)
+            conditional.patient |= stalls > _STALLS
+            self._judge(search, values)
+        return Estimate(search.point, search.best, search.status, information, search.iterations, shares)
 
 
 def _mirrored(conditional: Conditional, theta: np.ndarray) -> np.ndarray:
@@ -139,10 +164,9 @@ def search(
     conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None, watch: Watcher
 ) -> Estimate:
     """Each subject's mode is followed from one trial to the next. At the end, other starts look for a better one."""
-    heard = functools.partial(watch, np.arange(len(theta)))
-    best = _descend(conditional, theta, rows, *evaluate(conditional, theta, rows, near), heard)
-    limit = conditional.population.settings.max_iterations or MAX_ITERATIONS
-    groups = np.flatnonzero(~failed(best.status) & (best.iterations < limit))
+    descend, heard = Descent.of(conditional), functools.partial(watch, np.arange(len(theta)))
+    best = descend(theta, rows, *evaluate(conditional, theta, rows, near), heard)
+    groups = np.flatnonzero(~failed(best.status) & (best.iterations < descend.limit))
     for _ in range(_ROUNDS):
         if not len(groups):
             break
@@ -156,7 +180,7 @@ def search(
         if not len(again := np.flatnonzero((jumped | moved | (best.status[groups] != 0)) & (found.status == 0))):
             break
         (active, positions), groups = active.within(again), groups[again]
-        after = _descend(conditional, theta[again], active, take(found, again), take(shares, positions), functools.partial(watch, groups))
+        after = descend(theta[again], active, take(found, again), take(shares, positions), functools.partial(watch, groups))
         best.iterations[groups] += after.iterations
         # A better mode stands even if it raises the objective. Any other new round must earn its place.
         change = after.found.value - best.found.value[groups]
@@ -164,5 +188,5 @@ def search(
         won = active.within(wins)[1]
         put(best[:4], groups[wins], take(after[:4], wins))
         put(best.shares, kept[positions][won], take(after.shares, won))
-        groups = groups[wins][(abs(change[wins]) > 10 * _PROGRESS) & (best.iterations[groups[wins]] < limit)]
+        groups = groups[wins][(abs(change[wins]) > 10 * _PROGRESS) & (best.iterations[groups[wins]] < descend.limit)]
     return best

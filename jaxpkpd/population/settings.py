@@ -27,7 +27,7 @@ class Settings:
     fixed: Sequence[str] = ()
     priors: Mapping[str, Prior] | None = None
     information: str = "sandwich"
-    starts: int = 1
+    starts: int | None = None
     max_iterations: int | None = None
     tolerance: float | None = None
     chains: int | None = None

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..batch.resident import Resident
-from ..batch.task import Common, take
+from ..batch.task import take
 from ..objective.space import LINEAR, Space
 from ..optimise.information import covariance
 from ..status import Status, failed
@@ -13,7 +12,6 @@ from .conditional import Conditional
 from .estimation import Solution, everyone
 from .marginal import evaluate
 from .problem import Population
-from .saem import prior_terms
 from .variability import spans
 
 _LEAST_FOR_SANDWICH = 8  # subjects
@@ -65,14 +63,13 @@ def _is_positive(matrix: np.ndarray, entries: np.ndarray) -> bool:
 def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray, np.ndarray, list[str]]:
     population, notes = conditional.population, []
     settings, space, theta = population.settings, population.space, solution.theta
-    _, pull, prior = (np.squeeze(it, 0) if np.ndim(it) else it for it in prior_terms(space, theta[None]))
-    resident = Resident(Common(space), 1)
+    _, pull, prior = (it[0] for it in population.prior_terms(theta[None]))
     # Only an entry that the data hardly determine can be on its way off. Elsewhere the gradient is noise.
     gradient = np.where(np.diagonal(solution.information + prior) < 0.25, solution.gradient + pull, 0.0)
 
     def invert(information: np.ndarray, held: np.ndarray) -> Any:
         arguments = (it[None] for it in (theta, gradient, information + prior, held))
-        return take(resident.map(_invert, np.zeros(1), *arguments), 0)  # type: ignore[arg-type]
+        return take(population.resident_space.map(_invert, np.zeros(1), *arguments), 0)  # type: ignore[arg-type]
 
     # An entry that has run off has nearly no information, whatever the sign of what is left of its gradient.
     information = solution.information + prior
