@@ -68,7 +68,9 @@ def replicate(design, method, seed):
     fits = []
     for values, information in ((rough, "sandwich"), (design.truth, "none")):
         model, observe = design.model(values)
-        fits.append(pk.fit_population(model, data, observe=observe, method=method, information=information, seed=seed, cores=1))
+        fits.append(
+            pk.fit_population(model, data, observe=observe, method=method, information=information, seed=seed, cores=1)
+        )
     if method == "saem":  # within its Monte Carlo error, which the OFV of importance sampling would blur
         close = all(not abs(fits[0][name] - fits[1][name]) > error for name, error in fits[0].se.items())
     else:

@@ -40,7 +40,9 @@ def options_of(config: Config) -> dict[str, Any]:
 
 def _fit(config: Config, data: Any, cores: int | None, checkpoint: Checkpoint) -> PopulationFit:
     model, observe, options = config.model(), config.observe(), options_of(config)
-    return fit_population(model, data, observe=observe, solver=config.solver(), cores=cores, checkpoint=checkpoint, **options)
+    return fit_population(
+        model, data, observe=observe, solver=config.solver(), cores=cores, checkpoint=checkpoint, **options
+    )
 
 
 def _analyse(config: Config, cores: int | None, checkpoint: Checkpoint) -> Outcome:

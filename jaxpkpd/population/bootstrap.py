@@ -95,7 +95,9 @@ def bootstrap(fit: PopulationFit, replicates: int, seed: int, by: str | None, ch
         values = stage.load().get("values", np.zeros((0, len(population.labels))))[:replicates]
         bar.update(len(values))
         while len(values) < replicates:
-            weights = np.stack([_weights(strata, seed, k) for k in range(len(values), min(len(values) + size, replicates))])
+            weights = np.stack(
+                [_weights(strata, seed, k) for k in range(len(values), min(len(values) + size, replicates))]
+            )
             stage.save(values=(values := np.concatenate([values, _refit(fit, weights)])))
             bar.update(len(weights))
     return PopulationBootstrap(fit, values)

@@ -43,7 +43,7 @@ class Chains:
         found = self.conditional.at(self.subjects.repeat(z.shape[1]), points.reshape(-1, points.shape[-1]), trial=True)
         misfit, gradient, fisher = found[:3]
         if (lost := found.status != Status.OK).any():
-            misfit[lost], gradient[lost], fisher[lost] = np.inf, 0.0, 0.0  # type: ignore[index]
+            misfit[lost], gradient[lost], fisher[lost] = np.inf, 0.0, 0.0
         columns: Any = misfit, gradient, fisher, found.status, found.collapsed
         return Draws(z, *(it.reshape(*z.shape[:2], *it.shape[1:]) for it in columns))
 

@@ -62,7 +62,7 @@ class Checkpoint:
         draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
         try:
             with draft.open("wb") as file:
-                np.savez(file, **(self._arrays | {_MARK: FORMAT}))
+                np.savez(file, allow_pickle=False, **(self._arrays | {_MARK: FORMAT}))
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)

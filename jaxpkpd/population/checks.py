@@ -29,7 +29,7 @@ _MESSAGES = {
 def entry_messages(fit: PopulationFit) -> list[str]:
     """For each of `Population.labels`."""
     found = []
-    for i, (label, code) in enumerate(zip(fit.population.labels, map(Status, fit.uncertainty.status))):
+    for i, code in enumerate(map(Status, fit.uncertainty.status)):
         is_effect = i >= fit.population.typical
         if is_effect and code == Status.RUNS_TO_ZERO:
             found.append("collapsed to 0: the data show no such variability, so drop it")
@@ -44,7 +44,7 @@ def _effects(fit: PopulationFit) -> Iterator[tuple[str, np.ndarray, float]]:
     """Each effect's name, its estimates in the subjects or occasions that have data on it, and its omega."""
     population, individuals = fit.population, fit.individuals()
     effects = individuals.point - population.each_subject(fit.solution.theta)[0]
-    informed = np.diagonal(individuals.modes.found.fisher, axis1=1, axis2=2) > 0  # type: ignore[arg-type]
+    informed = np.diagonal(individuals.modes.found.fisher, axis1=1, axis2=2) > 0
     for block in population.blocks:
         for name, entries, unit in zip(block.names, block.entries.T, block.units):
             label, omega = ("kappa", "omega_occasion") if block.by_occasion else ("eta", "omega")
@@ -60,7 +60,11 @@ def shrinkage_of(fit: PopulationFit) -> dict[str, float]:
         if isinstance(model, Continuous):
             spreads[f"epsilon({name})"] = residuals[..., k][exact[..., k]]
     # NONMEM's: the effects' SD has the divisor n, and the residuals' is about 0.
-    sds = {name: np.sqrt(np.mean(it**2)) if name.startswith("epsilon") else np.std(it) for name, it in spreads.items() if len(it)}
+    sds = {
+        name: np.sqrt(np.mean(it**2)) if name.startswith("epsilon") else np.std(it)
+        for name, it in spreads.items()
+        if len(it)
+    }
     return {name: 1 - float(sds.get(name, np.nan)) for name in spreads}
 
 
@@ -82,8 +86,8 @@ def _estimates(fit: PopulationFit) -> Iterator[str]:
     yield from fit.uncertainty.notes
     if fit.solution.escaped:
         yield (
-            f"the starting values led to a local optimum, whose OFV is {fit.solution.escaped:.1f} higher than this "
-            "one's; to stay with it, as when a flip-flop is known to go the other way, set starts = 1"
+            f"the starting values led to a local optimum, with an OFV {fit.solution.escaped:.1f} higher than "
+            "this one, which is also nearer to them; to stay with the first, set starts = 1"
         )
     covariance, labels = fit.covariance.to_numpy(), frame["parameter"]
     correlation = covariance / np.sqrt(np.outer(np.diagonal(covariance), np.diagonal(covariance)))
@@ -94,7 +98,10 @@ def _estimates(fit: PopulationFit) -> Iterator[str]:
                 f"the estimates of {labels[i]} and {labels[j]} have a correlation of {correlation[i, j]:.3f}, so the "
                 "data can hardly tell them apart; centre a covariate, or fix one"
             )
-    if len(rivals := np.sort(fit.solution.rivals)) > 1 and (others := rivals[rivals > 1 + 5 * fit.totals().get("ofv_se", 0)]).size:
+    if (
+        len(rivals := np.sort(fit.solution.rivals)) > 1
+        and (others := rivals[rivals > 1 + 5 * fit.totals().get("ofv_se", 0)]).size
+    ):
         nearest = f"; the nearest is {others[0]:.1f} higher in OFV" if np.isfinite(others[0]) else ""
         yield f"{len(others)} of {len(rivals)} starts failed or ended at a worse optimum{nearest}"
 

@@ -31,10 +31,12 @@ def time_after_dose(data: Data) -> np.ndarray:
     time, positions = np.asarray(data.time), np.arange(data.time.shape[1])[None]
     last, period = np.full(time.shape, -np.inf), np.cumsum(data.kind & RESET > 0, axis=1)
     given = np.count_nonzero(data.kind & DOSE, axis=1)[:, None]
-    for d in range(0 if (doses := data.doses) is None else doses.record.shape[1]):
-        record = doses.record[:, d, None]  # type: ignore[union-attr]
+    if (doses := data.doses) is None:
+        return time * np.nan
+    for d in range(doses.record.shape[1]):
+        record = doses.record[:, d, None]
         at = np.take_along_axis(time, record, axis=1)
-        if doses is not None and doses.repeats is not None:
+        if doses.repeats is not None:
             interval = np.where(doses.repeats[:, d] > 0, doses.interval[:, d], 1.0)[:, None]
             at = at + interval * np.clip(np.ceil((time - at) / interval - 1e-9) - 1, 0, doses.repeats[:, d, None])
         counts = (d < given) & (positions > record) & (period == np.take_along_axis(period, record, axis=1))

@@ -4,7 +4,7 @@ One compiled function does both, and so serves every method. The algebra around 
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +12,14 @@ from jax import Array, lax
 
 from ..arrays import dot, outer, select
 from ..batch.task import put, take
-from ..objective.likelihood import Evaluation, Likelihood, Problem
+from ..objective.likelihood import Likelihood, Problem
 from ..objective.space import LOG, Space
 from ..optimise.levenberg import LevenbergMarquardt
 from ..status import Status, failed
 from ..tracing import jacobian
 from .problem import Population
 
+Found: TypeAlias = Any  # an `Evaluation` with a row for each subject or group, in NumPy arrays
 
 
 class Visit(NamedTuple):
@@ -26,7 +27,7 @@ class Visit(NamedTuple):
 
     z: Any
     point: Any
-    found: Evaluation
+    found: Found
     out_of_steps: Any
 
     def joint(self) -> np.ndarray:
@@ -45,7 +46,9 @@ class _Visit:
 
     def __call__(self, problem: Problem, centre: Array, factor: Array, z: Array, searches: Array) -> Visit:
         size = len(z)
-        optimiser = LevenbergMarquardt(max_iterations=100, tolerance=max(self.likelihood.program.way.precision / 10, 1e-10))
+        optimiser = LevenbergMarquardt(
+            max_iterations=100, tolerance=max(self.likelihood.program.way.precision / 10, 1e-10)
+        )
         # As on a log scale, a step is kept within 2: here, SDs of the population.
         space = Space(np.full(size, LOG), 1.0, None, None, -np.inf, np.inf, None, None, None, None)
 
@@ -57,7 +60,7 @@ class _Visit:
                 whitened = found._replace(
                     gradient=dot(factor.T, found.gradient),
                     fisher=_inner(factor, _inner(found.fisher, factor)),
-                    collapsed=np.False_,
+                    collapsed=jnp.array(False),
                 )
                 joint = whitened.plus(dot(search.trial, search.trial) / 2, search.trial, jnp.eye(size))
                 return optimiser.update(search, joint, space, jnp.ones(size, bool))
@@ -100,8 +103,6 @@ class Predicted(NamedTuple):
     location: list[Any]
     scale: list[Any]
     residual: list[Any]
-    constants: Any
-    constant_slopes: Any
     out_of_steps: Any
 
 
@@ -120,9 +121,16 @@ class _Predict:
             [law[0] for law in laws],
             [law[min(1, len(law) - 1)] for law in laws],
             [model.residual(data, law) for model, data, law in zip(likelihood.models(values), measured, laws)],
-            *likelihood.constants(point, problem),
             status == Status.TOO_MANY_STEPS,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Constants:
+    likelihood: Likelihood
+
+    def __call__(self, problem: Problem, point: Array, _: Array) -> tuple[Array, Array]:
+        return self.likelihood.constants(point, problem)
 
 
 class Conditional:
@@ -152,7 +160,7 @@ class Conditional:
             self.used[subjects[rows]] = np.maximum(self.used[subjects[rows]], position)
         return results
 
-    def at(self, subjects: np.ndarray, points: np.ndarray, trial: bool = False) -> Evaluation:
+    def at(self, subjects: np.ndarray, points: np.ndarray, trial: bool = False) -> Found:
         nothing = np.zeros((*points.shape, self.population.cells.effects))
         return self._map(_Visit, subjects, points, nothing, nothing[:, 0], trial=trial).found
 
@@ -164,6 +172,12 @@ class Conditional:
 
     def predict(self, subjects: np.ndarray, points: np.ndarray, trial: bool = False) -> Predicted:
         return self._map(_Predict, subjects, points, trial=trial)
+
+    def constants(self, subjects: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The model's outputs that are constant in time, and their derivatives."""
+        if not self.population.likelihoods[0].program.constants:
+            return points[:, :0], points[:, None][:, :0]
+        return self.population.subjects.map(self.functions(_Constants)[0], subjects, points)
 
     def best_modes(self, subjects: np.ndarray, centre: Any, factor: Any, known: Visit) -> Visit:
         """`known`, or a better mode where another start finds one."""

@@ -56,7 +56,9 @@ def _at(conditional: Conditional, theta: np.ndarray, status: Any, near: Visit | 
     found, shares = evaluate(conditional, theta[None], everyone(conditional), near, thorough=True)
     scores = shares.score @ conditional.population.chain(theta[None])[0]
     status = Status(int(found.status[0] if failed(found.status[0]) else status))
-    solution = Solution(theta, status, 0, theta[None], found.gradient[0], found.fisher[0], scores, shares, shares.visit.found.status)  # type: ignore[index]
+    solution = Solution(
+        theta, status, 0, theta[None], found.gradient[0], found.fisher[0], scores, shares, shares.visit.found.status
+    )
     return solution._replace(**rest)
 
 
@@ -109,9 +111,11 @@ def _by_saem(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: An
         values[group] = np.nan_to_num(sampled_likelihood(conditional, centre, factor, modes)[0].sum(), nan=np.inf)
     winner = int(np.argmin(values))
     own, iterations = rows.group == winner, int(state.iteration)
-    rest = {"iterations": iterations, "history": state.history[:, winner], "averaged": int(state.averaged)}
+    rest: Any = {"iterations": iterations, "history": state.history[:, winner], "averaged": int(state.averaged)}
     if failed(state.status[winner]):
-        return _at(conditional, theta[winner], 0)._replace(status=Status(int(state.status[winner])), lost=state.lost[own], **rest)
+        return _at(conditional, theta[winner], 0)._replace(
+            status=Status(int(state.status[winner])), lost=state.lost[own], **rest
+        )
     centre, factor = population.each_subject(theta[winner])
     near = conditional.modes(np.arange(len(centre)), centre, factor, state.z[own, 0])
     solution = _at(conditional, theta[winner], state.status[winner], near, rivals=2 * (values - values[winner]), **rest)

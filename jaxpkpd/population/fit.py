@@ -11,10 +11,10 @@ from ..model.priors import Prior
 from ..objective.matching import check_observe
 from ..objective.observation import Observation
 from ..solve.settings import Solver
+from .assembly import assemble
 from .checkpoint import Checkpoint, opened
 from .conditional import Conditional
 from .estimation import estimate
-from .problem import assemble
 from .result import PopulationFit
 from .settings import Settings
 from .uncertainty import uncertainty
@@ -52,14 +52,14 @@ def fit_population(
         interaction: False for Laplace without it.
         correlated: Blocks of correlated effects, as `[["CL", "V"]]`. To start from other correlations than 0, give a
             block as `{"parameters": ["CL", "V"], "correlation": 0.5}`, or with the lower triangle as a list.
-        occasion, omega_occasion, correlated_occasion: The column that tells a subject's occasions apart, the SDs between
-            occasions to start from, as `{"CL": 0.2}`, and their blocks.
+        occasion, omega_occasion, correlated_occasion: The column that tells a subject's occasions apart, the SDs
+            between occasions to start from, as `{"CL": 0.2}`, and their blocks.
         fixed: The omegas to hold, as `["omega(ka)"]`. A `fixed` parameter holds only its typical value.
         priors: By name, for the typical values and omegas that `Parameter` cannot give one.
         information: What the standard errors come from: `"sandwich"`, `"observed"`, `"expected"` or `"none"`.
         starts: How many starting points to try, the first being the model's own values. By default there is one, and
             a quick search then looks for a better optimum, such as the other side of a flip-flop.
-        max_iterations: With 0, nothing is estimated: the objective and the subjects' estimates are for the given values.
+        max_iterations: With 0, the objective and the subjects' estimates are those at the given values.
         tolerance: The squared distance to the optimum, or for SAEM the Monte Carlo error, in standard errors.
         chains, seed: SAEM's chains for each subject; the seed of SAEM and of the simulated diagnostics.
         checkpoint: A file in which an interrupted fit keeps its place. The same call then goes on from there.

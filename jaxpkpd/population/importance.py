@@ -13,7 +13,13 @@ _ROWS = 2**14
 
 
 def _weighted(
-    conditional: Conditional, subjects: np.ndarray, centre: np.ndarray, factor: np.ndarray, proposal: tuple, rng: np.random.Generator, draws: int
+    conditional: Conditional,
+    subjects: np.ndarray,
+    centre: np.ndarray,
+    factor: np.ndarray,
+    proposal: tuple,
+    rng: np.random.Generator,
+    draws: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """(subjects, draws) values of z, in mirrored pairs, and the logarithms of their weights."""
     (mean, covariance), size, plain = proposal, factor.shape[-1], 2 * round(_FROM_PRIOR * draws / 2)
@@ -52,7 +58,7 @@ def sampled_likelihood(
     population, count = conditional.population, len(centre)
     rng = generator(population.settings.seed, _STREAM)
     draws = 8 * (min(max(_ALL_DRAWS // count, _LEAST_DRAWS), _MOST_DRAWS) // 8)
-    covariance = solved(precision_of(factor, modes.found.fisher))  # type: ignore[arg-type]
+    covariance = solved(precision_of(factor, modes.found.fisher))
     values, variances = np.zeros(count), np.zeros(count)
     size = max(1, _ROWS * 32 // max(32, population.data.time.shape[1]) // draws)
     for subjects in np.split(np.arange(count), range(size, count, size)):

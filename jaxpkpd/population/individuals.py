@@ -48,7 +48,7 @@ class Individuals:
     @functools.cached_property
     def point_covariance(self) -> np.ndarray:
         factor = self.population.each_subject(self.theta)[1]
-        matrix = factor @ solved(precision_of(factor, self.modes.found.fisher)) @ turned(factor)  # type: ignore[arg-type]
+        matrix = factor @ solved(precision_of(factor, self.modes.found.fisher)) @ turned(factor)
         return np.where(failed(self.status)[:, None, None], np.nan, matrix)
 
     @functools.cached_property
@@ -60,15 +60,30 @@ class Individuals:
         population, reach = self.population, special.ndtri(quantile(level))
         names, entries = population.varying(by_occasion=False)
         sd, space = np.sqrt(np.diagonal(self.point_covariance, axis1=1, axis2=2)), population.coordinates
-        (value, slope), rows = space.natural(self.point), self.predicted.constant_slopes
+        (value, slope), (constant, rows) = (
+            space.natural(self.point),
+            self.conditional.constants(np.arange(len(sd)), self.point),
+        )
         low, high = (space.natural(self.point + side * reach * sd)[0] for side in (-1, 1))
-        constant, error = self.predicted.constants, np.sqrt(((rows @ self.point_covariance) * rows).sum(axis=2))
+        error = np.sqrt(((rows @ self.point_covariance) * rows).sum(axis=2))
         # A constant that is above 0 for everyone is most likely a product of log-normal terms.
-        positive = np.all(~(constant <= 0), axis=0) & ~np.any(rows[..., entries[space.scale[entries] == LINEAR]] != 0, axis=(0, 2))
+        positive = np.all(~(constant <= 0), axis=0) & ~np.any(
+            rows[..., entries[space.scale[entries] == LINEAR]] != 0, axis=(0, 2)
+        )
         with np.errstate(all="ignore"):
-            limits = [np.where(positive, constant * np.exp(step / constant), constant + step) for step in (-reach * error, reach * error)]
-        pairs = {"estimate": (value, constant), "se": (sd * slope, error), "lower": (low, limits[0]), "upper": (high, limits[1])}
-        constants = [f"{name} (output)" if name in names else name for name in population.likelihoods[0].program.constants]
+            limits = [
+                np.where(positive, constant * np.exp(step / constant), constant + step)
+                for step in (-reach * error, reach * error)
+            ]
+        pairs = {
+            "estimate": (value, constant),
+            "se": (sd * slope, error),
+            "lower": (low, limits[0]),
+            "upper": (high, limits[1]),
+        }
+        constants = [
+            f"{name} (output)" if name in names else name for name in population.likelihoods[0].program.constants
+        ]
         return [*names, *constants], {key: np.hstack([own[:, entries], rest]) for key, (own, rest) in pairs.items()}
 
     @property

@@ -21,7 +21,7 @@ import numpy as np
 from ..batch.task import put, take
 from ..objective.likelihood import Evaluation
 from ..status import Status, failed
-from .conditional import Conditional, Visit, precision_of, predicted_mode, solved, times, turned
+from .conditional import Conditional, Found, Visit, precision_of, predicted_mode, solved, times, turned
 from .information import expected_information, on_theta
 
 _SLAB = 2**21  # numbers in the largest array of one pass
@@ -170,7 +170,13 @@ def _first_order(conditional: Conditional, subjects: np.ndarray, visit: Visit, f
 
 
 def find_modes(
-    conditional: Conditional, subjects: np.ndarray, centre: Any, factor: Any, near: Visit | None, thorough: bool, trial: bool = False
+    conditional: Conditional,
+    subjects: np.ndarray,
+    centre: Any,
+    factor: Any,
+    near: Visit | None,
+    thorough: bool,
+    trial: bool = False,
 ) -> Visit:
     """From where `near` predicts them, or else from z = 0. If `thorough`, from several other starts too."""
     start = np.zeros(factor[:, 0].shape) if near is None else predicted_mode(near, centre, factor)
@@ -191,11 +197,20 @@ def _harmless(visit: Visit) -> Visit:
 
 @np.errstate(all="ignore")  # a rejected trial's NaNs are expected
 def evaluate(
-    conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None = None, thorough: bool = False, trial: bool = False
-) -> tuple[Evaluation, Shares]:
+    conditional: Conditional,
+    theta: np.ndarray,
+    rows: Rows,
+    near: Visit | None = None,
+    thorough: bool = False,
+    trial: bool = False,
+) -> tuple[Found, Shares]:
     """Minus the log-likelihood of each group at its row of `theta`."""
     population = conditional.population
-    (centres, factors), cells, first_order = population.centre_and_factor(theta), population.cells, population.settings.method == "fo"
+    (centres, factors), cells, first_order = (
+        population.centre_and_factor(theta),
+        population.cells,
+        population.settings.method == "fo",
+    )
     size = centres.shape[1] + len(cells.rows)
     information, slabs = np.zeros((len(theta), size, size)), []
     for slab, part in rows.slabs(2 * centres.shape[1] ** 3):
@@ -204,13 +219,19 @@ def evaluate(
             found = conditional.at(subjects, centre, trial=trial or near is not None)
             visit = Visit(np.zeros(factor[:, 0].shape), centre, found, found.status == Status.TOO_MANY_STEPS)
         else:
-            before = near if near is None or len(subjects) == len(near.z) else jax.tree.map(lambda it, part=part: it[part], near)
+            before = (
+                near
+                if near is None or len(subjects) == len(near.z)
+                else jax.tree.map(lambda it, part=part: it[part], near)
+            )
             visit = find_modes(conditional, subjects, centre, factor, before, thorough, trial)
         visit = _harmless(visit)
         if failed(visit.found.status).any() and len(theta) == 1:  # the trial is rejected, whatever the rest may be
             slabs.append(Shares(visit, visit.joint(), np.zeros((len(subjects), size))))
             continue
-        value, by_centre, by_factor, slopes = (_first_order if first_order else _conditional)(conditional, subjects, visit, factor)
+        value, by_centre, by_factor, slopes = (_first_order if first_order else _conditional)(
+            conditional, subjects, visit, factor
+        )
         slabs.append(Shares(visit, value, np.hstack([by_centre, by_factor[:, cells.rows, cells.columns]])))
         each = expected_information(population, factor, visit.found.fisher, slopes)
         information[slab.group[slab.starts]] += slab.total(each)
@@ -223,4 +244,5 @@ def evaluate(
     # The subjects' errors are independent, and each one's `noise` is a generous bound.
     noise = np.sqrt(rows.total(found.noise**2)) / 3 + 1e-13 * abs(value)
     fisher = on_theta(chain, information)
-    return Evaluation(value, gradient, fisher, noise, np.logical_or.reduceat(found.collapsed, starts), status), shares
+    collapsed = np.logical_or.reduceat(found.collapsed, starts)
+    return Evaluation._make([value, gradient, fisher, noise, collapsed, status]), shares

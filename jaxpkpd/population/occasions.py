@@ -14,9 +14,11 @@ from jax.tree_util import keystr
 
 from ..arrays import total
 from ..data.dataset import OVER_TIME, Column, Data
-from ..errors import DataError, suggest
+from ..errors import DataError, ModelError, suggest
 from ..model.base import Covariates, Dosing, Model, State
-from ..objective.space import LINEAR, LOG
+from ..model.parameter import Parameter, paths, take_apart
+from ..objective.space import LINEAR, LOG, entries_of
+from .columns import column_of
 
 MAX_OCCASIONS = 50
 _NUMBER = "occasion number"  # a column that no equation can name
@@ -74,23 +76,26 @@ class WithOccasions(Model):
         return self._now(covariates).breakpoints(covariates)
 
 
+def with_occasions(model: Model, count: int, names: Sequence[str]) -> WithOccasions:
+    parts, shifted = take_apart(model), []
+    for name in names:
+        if name not in parts.names:
+            raise ModelError(f'omega_occasion: the model has no parameter "{name}"{suggest(name, parts.names)}')
+        if parts.shape(i := parts.names.index(name)):
+            raise ModelError(f"omega_occasion: {name} is an array, and only a number can vary between occasions")
+        own = entries_of(name, parts.values[i], dataclasses.replace(parts.settings[i], omega=1.0), pooled=False)
+        shifted.append(Shifted(name, paths(model)[i], own.scale, own.low, own.high))
+    effects = {effect_name(name, k): Parameter(0.0, fixed=True) for name in names for k in range(count)}
+    return WithOccasions(model, effects, tuple(shifted))
+
+
 def numbered(data: Data, column: str | None) -> tuple[Data, np.ndarray]:
     """`data` with each subject's occasions numbered in the order in which they begin, and how many each has.
 
     A record without a value stays in the occasion before it. Without a `column`, each subject has one occasion.
     """
-    labels = np.zeros(data.time.shape)
-    if column is not None:
-        columns = {it.name.lower(): it for it in data.layout.columns}
-        if column.lower() not in columns:
-            choices = suggest(column, (it.name for it in columns.values()))
-            raise DataError(f'{data.layout.source}: there is no column "{column}" for the occasions{choices}')
-        if problem := columns[column.lower()].why_no_covariate:
-            raise DataError(problem)
-        labels = np.broadcast_to(data.columns[column.lower()].reshape(len(data), -1), data.time.shape)
-    present = data.kind > 0
+    present, labels = data.kind > 0, np.zeros(data.time.shape) if column is None else column_of(data, column)[1]
     records = pd.DataFrame({"subject": np.nonzero(present)[0], "label": labels[present]})
-    records["label"] = records.groupby("subject")["label"].ffill().groupby(records["subject"]).bfill()
     serial = records.groupby(["subject", "label"], sort=False).ngroup()
     number = np.full(data.time.shape, np.nan)
     number[present] = serial - serial.groupby(records["subject"]).transform("min")
@@ -100,5 +105,6 @@ def numbered(data: Data, column: str | None) -> tuple[Data, np.ndarray]:
             f'{data.layout.source}, column {column}: subject "{data.ids[counts.argmax()]}" has {counts.max()} '
             f"occasions; the limit is {MAX_OCCASIONS}"
         )
-    layout = dataclasses.replace(data.layout, columns=(*data.layout.columns, Column(_NUMBER, OVER_TIME)))
+    others = (it for it in data.layout.columns if it.name != _NUMBER)
+    layout = dataclasses.replace(data.layout, columns=(*others, Column(_NUMBER, OVER_TIME)))
     return dataclasses.replace(data, columns=data.columns | {_NUMBER: number}, layout=layout), counts

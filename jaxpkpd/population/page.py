@@ -44,7 +44,7 @@ def _diagnostics(fit: PopulationFit) -> Iterator[Section]:
     subjects, count = shown_subjects(fit), np.count_nonzero(fit.population.study.counts)
     text = "The solid line is the subject's own curve, and the dashed one that of a typical subject in its place."
     text += " Rings are censored values, drawn at their limit." * (fit.measured[0].censoring is not None)
-    text += f" Of {count:,} in all, the worst fitted come first, then an even selection." * (len(subjects) < count)
+    text += f" Of {count:,} in all, the worst fitted come first, then an even selection." * bool(len(subjects) < count)
     yield Section("Subjects", text, subject_charts(fit, subjects), fit.individuals().to_frame())
 
 

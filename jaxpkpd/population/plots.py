@@ -20,7 +20,9 @@ _MOST_PANELS, _MOST_POINTS, _MOST_PARAMETERS, _MOST_PAIRS = 72, 2000, 32, 12
 _TREND_BINS = 8
 
 
-def _scatter(title: str, x_label: str, y_label: str, x: Any, y: Any, guide: str, log: tuple[bool, bool] = (False, False)) -> Chart:
+def _scatter(
+    title: str, x_label: str, y_label: str, x: Any, y: Any, guide: str, log: tuple[bool, bool] = (False, False)
+) -> Chart:
     """Points about the line y = x or y = 0. About 0, a line through the means of a few bins shows their trend."""
     x, y = np.asarray(x, float), np.asarray(y, float)
     x, y = x[(known := np.isfinite(x + y))], y[known]
@@ -49,8 +51,24 @@ def residual_charts(fit: PopulationFit) -> list[Chart]:
     for name, model in fit.population.observe.items():
         rows, log = table[table["output"] == name], isinstance(model, LogNormal)
         for kind in ("PRED", "IPRED"):
-            charts.append(_scatter(f"{name}: observed against {kind}", kind, "observed", rows[kind], rows["observed"], "identity", (log, log)))
-        for residual, against in (("CWRES", "time"), ("CWRES", "PRED"), ("IWRES", "IPRED"), ("NPDE", "time"), ("NPDE", "PRED")):
+            charts.append(
+                _scatter(
+                    f"{name}: observed against {kind}",
+                    kind,
+                    "observed",
+                    rows[kind],
+                    rows["observed"],
+                    "identity",
+                    (log, log),
+                )
+            )
+        for residual, against in (
+            ("CWRES", "time"),
+            ("CWRES", "PRED"),
+            ("IWRES", "IPRED"),
+            ("NPDE", "time"),
+            ("NPDE", "PRED"),
+        ):
             if rows[residual].notna().any():
                 title, scales = f"{name}: {residual} against {against}", (log and against != "time", False)
                 charts.append(_scatter(title, against, residual, rows[against], rows[residual], "zero", scales))
@@ -77,9 +95,14 @@ def _curves(fit: PopulationFit, subjects: np.ndarray) -> tuple[Any, np.ndarray]:
     points = np.r_[fit.individuals().point[subjects], population.each_subject(fit.solution.theta)[0][subjects]]
     parts = take_apart(population.solved)
     given = {i: value[twice] for i, (value, it) in enumerate(zip(parts.values, parts.settings)) if it.per_subject}
-    model, data = model_at(population, points, with_values(population.solved, given, {})), resampled(population.data, twice)
+    model, data = (
+        model_at(population, points, with_values(population.solved, given, {})),
+        resampled(population.data, twice),
+    )
     settings = population.settings
-    curves = simulate(model, data, outputs=list(population.observe), solver=settings.solver, cores=settings.cores, progress=False)
+    curves = simulate(
+        model, data, outputs=list(population.observe), solver=settings.solver, cores=settings.cores, progress=False
+    )
     return curves, by_sample(np.cumsum((data.kind & RESET > 0) & (data.kind & SAMPLE == 0), axis=1), data)
 
 
@@ -105,7 +128,9 @@ def subject_charts(fit: PopulationFit, subjects: np.ndarray) -> list[Chart]:
                 Layer("rings", x[censored], y[censored], ACCENT),
             ]
             view = view_of(y, np.maximum([own, typical], y.min() / 3 if log else -np.inf), log=log)
-            charts.append(Chart(f"Subject {ids[subject]}: {name}", "time", name, layers, view_of(x, time), view, log_y=log))
+            charts.append(
+                Chart(f"Subject {ids[subject]}: {name}", "time", name, layers, view_of(x, time), view, log_y=log)
+            )
     return charts
 
 
@@ -117,7 +142,10 @@ def _etas(fit: PopulationFit) -> pd.DataFrame:
 
 def effect_charts(fit: PopulationFit) -> list[Chart]:
     etas = _etas(fit)
-    return [_against_normal(f"{name} against its normal", name, etas[name], fit[name.replace("eta", "omega", 1)]) for name in etas]
+    return [
+        _against_normal(f"{name} against its normal", name, etas[name], fit[name.replace("eta", "omega", 1)])
+        for name in etas
+    ]
 
 
 def relation_charts(fit: PopulationFit) -> list[Chart]:
@@ -131,7 +159,14 @@ def relation_charts(fit: PopulationFit) -> list[Chart]:
     strength = pd.DataFrame(others).corr(method="spearman").fillna(0)
     pairs = [(name, other) for i, name in enumerate(etas) for other in list(others)[i + 1 :] if np.ptp(others[other])]
     return [
-        _scatter(f"{name} against {other}, r = {strength.loc[name, other]:.2f}", other, name, others[other], etas[name], "zero")
+        _scatter(
+            f"{name} against {other}, r = {strength.loc[name, other]:.2f}",
+            other,
+            name,
+            others[other],
+            etas[name],
+            "zero",
+        )
         for name, other in sorted(pairs, key=lambda pair: -abs(strength.loc[pair]))[:_MOST_PAIRS]
     ]
 

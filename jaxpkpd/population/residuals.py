@@ -26,7 +26,9 @@ def by_output(population: Population, kind: type) -> np.ndarray:
 def totals_of(population: Population) -> np.ndarray:
     """What to divide a value by to put it on the scale of its prediction: a binomial count becomes a proportion."""
     pairs = zip(population.study.measured, population.observe.values())
-    return population.by_record([it.extra if isinstance(model, Binomial) else np.ones_like(it.value) for it, model in pairs])
+    return population.by_record(
+        [it.extra if isinstance(model, Binomial) else np.ones_like(it.value) for it, model in pairs]
+    )
 
 
 def censoring_of(population: Population) -> np.ndarray:
@@ -40,19 +42,26 @@ def _alike(mask: np.ndarray, numbers: int) -> Iterator[tuple[np.ndarray, np.ndar
     counts = mask.sum(axis=1)
     for count in np.unique(counts[counts > 0]):
         members = np.flatnonzero(counts == count)
-        for subjects in np.array_split(members, min(len(members), 1 + len(members) * count * (count + numbers) // _NUMBERS)):
+        for subjects in np.array_split(
+            members, min(len(members), 1 + len(members) * count * (count + numbers) // _NUMBERS)
+        ):
             yield subjects, np.nonzero(mask[subjects])[1].reshape(len(subjects), count)
 
 
 def _cwres(individuals: Individuals) -> np.ndarray:
-    """C^(−1/2) (y − f + G z) with C = G Gᵀ + R and G = ∂f/∂z at the mode. As in NONMEM, the root is the symmetric one."""
+    """C^(−1/2) (y − f + G z) with C = G Gᵀ + R and G = ∂f/∂z at the mode. The root is symmetric, as in NONMEM."""
     population, conditional, own = individuals.population, individuals.conditional, individuals.predicted
-    factor, exact = population.each_subject(individuals.theta)[1][0], population.present & (censoring_of(population) == 0)
+    factor, exact = (
+        population.each_subject(individuals.theta)[1][0],
+        population.present & (censoring_of(population) == 0),
+    )
     exact = exact & by_output(population, Continuous) & np.isfinite(individuals.point).all(axis=1)[:, None, None]
     tails = [np.asarray(it.df).mean() if isinstance(it, StudentT) else np.inf for it in population.observe.values()]
     widening = np.array([1 + 2 / (df - 2) if df > 2 else 1.0 for df in tails])  # a t's variance, if it has one
     scale = population.by_record(own.scale)
-    variance, misfit = (it.reshape(len(exact), -1) for it in (scale**2 * widening, population.by_record(own.residual) * scale))
+    variance, misfit = (
+        it.reshape(len(exact), -1) for it in (scale**2 * widening, population.by_record(own.residual) * scale)
+    )
     moves, result = _STEP * np.r_[factor.T, -factor.T], np.full(variance.shape, np.nan)
     for subjects, at in _alike(exact, len(moves) * 4 * exact[0].size):
         points = (individuals.point[subjects, None] + moves).reshape(-1, moves.shape[1])
@@ -82,11 +91,15 @@ def npde(population: Population, simulated: np.ndarray, seed: int) -> np.ndarray
             continue
         block = values[:, (columns := column[subjects[:, None], at])].transpose(1, 2, 0)
         solvable = np.isfinite(block).all(axis=1, keepdims=True)
-        block = np.where(solvable, block - np.nanmean(np.where(solvable, block, np.nan)[..., 1:], axis=2, keepdims=True), 0.0)
+        block = np.where(
+            solvable, block - np.nanmean(np.where(solvable, block, np.nan)[..., 1:], axis=2, keepdims=True), 0.0
+        )
         block /= np.sqrt((block[..., 1:] ** 2).sum(axis=2, keepdims=True)) + 1e-300
         root = np.linalg.cholesky(block[..., 1:] @ turned(block[..., 1:]) + 1e-10 * np.eye(at.shape[1]))
         values[:, columns] = np.where(solvable, np.linalg.inv(root) @ block, np.nan).transpose(2, 0, 1)
-    below, equal, solved = (it.sum(axis=0) for it in (values[1:] < values[0], values[1:] == values[0], ~np.isnan(values[1:])))
+    below, equal, solved = (
+        it.sum(axis=0) for it in (values[1:] < values[0], values[1:] == values[0], ~np.isnan(values[1:]))
+    )
     share = (below + equal * generator(seed, _STREAM).random(len(below))) / solved
     result = np.full(present.shape, np.nan)
     result[present] = special.ndtri(np.clip(share, 0.5 / solved, 1 - 0.5 / solved))

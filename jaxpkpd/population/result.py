@@ -19,11 +19,12 @@ from ..objective.observation import Measured, Observation
 from ..objective.space import LINEAR, LOG, LOGIT
 from ..report.tables import describe_ways
 from ..status import Status, failed
+from .assembly import assemble
 from .conditional import Conditional
 from .estimation import Solution, misfits
 from .individuals import Individuals, status_of
 from .marginal import find_modes
-from .problem import Population, assemble
+from .problem import Population
 from .simulation import replicates, simulate_new, started_at
 from .uncertainty import Uncertainty
 from .variability import spans
@@ -87,7 +88,9 @@ class PopulationFit:
 
     def _by_label(self, values: np.ndarray) -> dict[str, float]:
         population = self.population
-        return {label: float(it) for label, it, held in zip(population.labels, values, population.space.held) if not held}
+        return {
+            label: float(it) for label, it, held in zip(population.labels, values, population.space.held) if not held
+        }
 
     @property
     def estimates(self) -> dict[str, float]:
@@ -138,7 +141,12 @@ class PopulationFit:
     def totals(self) -> dict[str, float]:
         """`log_likelihood`, `ofv`, `aic`, `bic`, `parameters` and `observations`; after SAEM, `ofv_se` too."""
         k, n, twice = len(self.estimates), int(self.population.study.counts.sum()), 2 * self.log_likelihood
-        totals = {"log_likelihood": self.log_likelihood, "ofv": self.ofv, "aic": 2 * k - twice, "bic": k * math.log(n) - twice}
+        totals = {
+            "log_likelihood": self.log_likelihood,
+            "ofv": self.ofv,
+            "aic": 2 * k - twice,
+            "bic": k * math.log(n) - twice,
+        }
         sampled = {"ofv_se": 2 * self._misfits[1]} if self.population.settings.method == "saem" else {}
         return totals | {"parameters": k, "observations": n} | sampled
 
@@ -148,20 +156,33 @@ class PopulationFit:
         space, is_sd = population.space, np.char.startswith(population.labels, "omega")
         is_typical = np.arange(len(value)) < population.typical
         scale = np.where(is_typical, space.scale, np.where(is_sd, LOG, LOGIT))
-        low, high = np.where(is_typical, space.low, is_sd - 1.0), np.where(is_typical, space.high, np.where(is_sd, np.inf, 1))
+        low, high = (
+            np.where(is_typical, space.low, is_sd - 1.0),
+            np.where(is_typical, space.high, np.where(is_sd, np.inf, 1)),
+        )
         reach = special.stdtrit(max(np.count_nonzero(population.study.counts) - 1, 1), quantile(level))
         step = np.array([[-reach], [reach]]) * np.sqrt(np.diagonal(self.uncertainty.covariance))
         with np.errstate(all="ignore"):
             share = (value - low) / (high - low)
             logit = low + (high - low) * special.expit(special.logit(share) + step / ((value - low) * (1 - share)))
-            return np.clip(np.select([scale == LINEAR, scale == LOG], [value + step, value * np.exp(step / value)], logit), low, high)
+            return np.clip(
+                np.select([scale == LINEAR, scale == LOG], [value + step, value * np.exp(step / value)], logit),
+                low,
+                high,
+            )
 
     def population_frame(self, level: float = 0.95) -> pd.DataFrame:
         """A row for each of `estimates`, with its error, limits and status."""
         from .checks import entry_messages
 
         (lower, upper), errors = self.intervals(level), np.sqrt(np.diagonal(self.uncertainty.covariance))
-        columns = {"estimate": self.values, "se": errors, "lower": lower, "upper": upper, "status": entry_messages(self)}
+        columns = {
+            "estimate": self.values,
+            "se": errors,
+            "lower": lower,
+            "upper": upper,
+            "status": entry_messages(self),
+        }
         frame = pd.DataFrame({"id": "", "parameter": self.population.labels, **columns})
         return frame[~self.population.space.held].reset_index(drop=True)
 
@@ -184,15 +205,32 @@ class PopulationFit:
         if data is None:
             return self._individuals
         self.require_success()
-        conditional = Conditional(self.population_for(data))
+        return self._placed(data)
+
+    def sample(self, data: Data | None = None, **options: Any) -> Any:
+        """The `Posterior` of each new subject, or of the study's, with the population as its prior.
+
+        `options` are those of `pk.sample` on how to sample, such as `ess` and `seed`.
+        """
+        from ..posterior.draws import Sampling
+        from .bayes import posterior_from
+
+        self.require_success()
+        if unknown := options.keys() - (known := {field.name for field in dataclasses.fields(Sampling)}):
+            raise InputError(f'sample has no option "{min(unknown)}"{suggest(min(unknown), known)}')
+        return posterior_from(
+            self._placed(self.data if data is None else data, method="focei", interaction=None), Sampling(**options)
+        )
+
+    def _placed(self, data: Data, **changes: Any) -> Individuals:
+        """Other subjects under the same θ."""
+        population = self.population
+        settings = dataclasses.replace(population.settings, occasion=population.occasion_column(data), **changes)
+        conditional = Conditional(
+            assemble(started_at(population, None, population.model), data, population.observe, settings)
+        )
         modes = _modes(conditional, self.solution.theta)
         return Individuals(conditional, self.solution.theta, modes, status_of(modes))
-
-    def population_for(self, data: Data) -> Population:
-        """The same θ, for other subjects."""
-        population = self.population
-        settings = dataclasses.replace(population.settings, occasion=population.occasion_column(data))
-        return assemble(started_at(population, None, population.model), data, population.observe, settings)
 
     def etas(self) -> pd.DataFrame:
         """A row for each subject, with its random effects and its part of the `ofv`."""
@@ -215,11 +253,14 @@ class PopulationFit:
     def observe(self) -> dict[str, Observation]:
         """The observation models at the estimates."""
         self.require_success()
-        return {name: started_at(self.population, self.solution.theta, it, name) for name, it in self.population.observe.items()}
+        return {
+            name: started_at(self.population, self.solution.theta, it, name)
+            for name, it in self.population.observe.items()
+        }
 
     @property
     def options(self) -> dict[str, Any]:
-        """The random effects' structure at the estimates: `fit_population(fit.model, data, observe=fit.observe, **fit.options)`."""
+        """The rest of the estimates, for `fit_population(fit.model, data, observe=fit.observe, **fit.options)`."""
         population, settings = self.population, self.population.settings
         options: dict[str, Any] = {"correlated": [], "correlated_occasion": [], "omega_occasion": {}}
         for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
@@ -232,13 +273,16 @@ class PopulationFit:
         options |= {"occasion": settings.occasion, "fixed": settings.fixed, "priors": settings.priors}
         return {name: value for name, value in options.items() if value}
 
-    def simulate(self, data: Data, *, seed: int, noise: bool = False, **options: Any) -> Simulation:
+    def simulate(
+        self, data: Data, *, seed: int, noise: bool = False, patient: Any = None, **options: Any
+    ) -> Simulation:
         """New subjects from this population, one for each of `data`'s; `options` are those of `pk.simulate`.
 
-        With `noise`, `result["observed(cp)"]` has the measurement error too.
+        With `noise`, `result["observed(cp)"]` has the measurement error too. With `patient`, the result of `sample` for
+        one subject, they are drawn from its posterior instead.
         """
         self.require_success()
-        return simulate_new(self.population, self.solution.theta, data, seed, noise, options)
+        return simulate_new(self.population, self.solution.theta, data, seed, noise, patient, options)
 
     @functools.cached_property
     def simulated(self) -> np.ndarray:
@@ -259,10 +303,17 @@ class PopulationFit:
         self.require_success()
         if not self.population.can_draw:
             return table_of(self.individuals(), {"NPDE": np.array(np.nan)})
-        return table_of(self.individuals(), {"NPDE": npde(self.population, self.simulated, self.population.settings.seed)})
+        return table_of(
+            self.individuals(), {"NPDE": npde(self.population, self.simulated, self.population.settings.seed)}
+        )
 
     def vpc(
-        self, *, corrected: bool = False, against: str = "time", by: str | None = None, bins: int | Sequence[float] | None = None
+        self,
+        *,
+        corrected: bool = False,
+        against: str = "time",
+        by: str | None = None,
+        bins: int | Sequence[float] | None = None,
     ) -> Any:
         """A visual predictive check: percentiles of the data, beside their 95% ranges in simulations of the study.
 
@@ -297,7 +348,7 @@ class PopulationFit:
         return to_figure(residual_charts(self))
 
     def report(self, *, vpc: Mapping[str, Any] | None = None, bootstrap: Any = None, comparison: Any = None) -> str:
-        """One self-contained HTML page. It can show options for `vpc`, a `pk.bootstrap` and a table from `pk.compare`."""
+        """One self-contained HTML page. It takes options for `vpc`, and results of `pk.bootstrap` and `pk.compare`."""
         from .page import page_of
 
         self.require_success()
@@ -305,8 +356,12 @@ class PopulationFit:
 
     def heading(self) -> str:
         totals, settings = self.totals(), self.population.settings
-        outcome = "failed" if failed(self.solution.status) else "at the given values" if not settings.estimates else (
-            f"{'converged in' if self.converged else 'not converged after'} {self.iterations} iterations"
+        outcome = (
+            "failed"
+            if failed(self.solution.status)
+            else "at the given values"
+            if not settings.estimates
+            else (f"{'converged in' if self.converged else 'not converged after'} {self.iterations} iterations")
         )
         error = f" ± {totals['ofv_se']:.2g}" if "ofv_se" in totals else ""
         return (
@@ -318,7 +373,9 @@ class PopulationFit:
         """The population's estimates for reading: with the relative error and the shrinkage, in percent."""
         frame = self.population_frame().drop(columns="id")
         shrinkage = {} if failed(self.solution.status) else self.shrinkage
-        effects = frame["parameter"].str.replace(r"^omega\(", "eta(", regex=True).str.replace("omega_occasion(", "kappa(")
+        effects = (
+            frame["parameter"].str.replace(r"^omega\(", "eta(", regex=True).str.replace("omega_occasion(", "kappa(")
+        )
         frame.insert(3, "rse %", (100 * frame["se"] / abs(frame["estimate"])).round(1))
         frame.insert(6, "shrinkage %", (100 * effects.map(shrinkage).astype(float)).round(1))
         return frame.assign(status=frame["status"].str.split(":").str[0])

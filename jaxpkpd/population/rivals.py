@@ -16,7 +16,7 @@ import numpy as np
 from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR
 from ..status import failed
-from .conditional import Conditional, times
+from .conditional import Conditional, Found, times
 from .marginal import Rows, evaluate
 from .problem import Population
 from .search import Descent
@@ -27,13 +27,13 @@ _LEAST_SUBJECTS, _LEAST_OBSERVATIONS = 8, 80
 _APART, _RUN_OFF = 1.0, 5.0  # on a log scale
 
 
-def _pooled(conditional: Conditional, theta: np.ndarray, rows: Rows, _: Any = None) -> tuple[Evaluation, None]:
+def _pooled(conditional: Conditional, theta: np.ndarray, rows: Rows, _: Any = None) -> tuple[Found, None]:
     population = conditional.population
     chain = np.eye(theta.shape[1], population.typical) @ population.spread
     each = conditional.at(rows.subject, (theta @ chain)[rows.group], trial=True)
     value, gradient, fisher, noise = (rows.total(it) for it in each[:4])
     status = np.maximum.reduceat(each.status, rows.starts)
-    return Evaluation(value, gradient @ chain.T, chain @ fisher @ chain.T, noise, status < 0, status), None  # type: ignore[arg-type]
+    return Evaluation._make([value, gradient @ chain.T, chain @ fisher @ chain.T, noise, status < 0, status]), None
 
 
 def _some_subjects(counts: np.ndarray) -> np.ndarray:
@@ -45,9 +45,11 @@ def _some_subjects(counts: np.ndarray) -> np.ndarray:
 
 
 def _distance(population: Population, theta: np.ndarray, estimate: np.ndarray) -> Any:
-    """From the starting values, over the model's log and logit scales, but for those on which `estimate` has run off."""
+    """From the starting values, on the model's log and logit scales, but for those where `estimate` has run off."""
     space, typical = population.space, slice(population.typical)
-    counted = (space.scale != LINEAR)[typical] & ~population.is_error & (abs(estimate - space.start) < _RUN_OFF)[typical]
+    counted = (
+        (space.scale != LINEAR)[typical] & ~population.is_error & (abs(estimate - space.start) < _RUN_OFF)[typical]
+    )
     return np.linalg.norm((theta - space.start)[..., typical] * counted, axis=-1)
 
 
@@ -68,7 +70,9 @@ def _pooled_optima(conditional: Conditional, theta: np.ndarray) -> np.ndarray:
     near = _distance(population, found.theta, theta) < _distance(population, theta, theta) + _APART / 2
     for k in np.argsort(values):
         apart = (found.theta[k] - found.theta[kept]) * structural
-        distinct = ((apart * times(found.information[kept], apart)).sum(axis=1) > 100) & (abs(apart).max(axis=1) > _APART)
+        distinct = ((apart * times(found.information[kept], apart)).sum(axis=1) > 100) & (
+            abs(apart).max(axis=1) > _APART
+        )
         if near[k] and values[k] < values[0] + 5 * CLEAR_LEAD and distinct.all():
             kept.append(k)
     return np.where(structural, found.theta[kept[1 : 1 + _MOST_TRIED]], theta)

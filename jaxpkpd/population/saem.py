@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..batch.task import take
 from ..individual.virtual import generator
 from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR
@@ -82,8 +81,8 @@ def begin(conditional: Conditional, theta: np.ndarray, rows: Rows) -> State:
 
 def _refreshed(state: State, chains: Chains, draws: Draws, rows: Rows, chain: np.ndarray) -> State:
     """The expected information, linearised at one chain's draws. It changes slowly, so it serves a few iterations."""
-    conditional, own = chains.conditional, take(draws, (slice(None), state.iteration % draws.z.shape[1]))
-    found = Evaluation(own.misfit, own.gradient, own.fisher, None, own.collapsed, own.status)  # type: ignore[arg-type]
+    conditional, own = chains.conditional, Draws(*(it[:, state.iteration % draws.z.shape[1]] for it in draws))
+    found = Evaluation._make([own.misfit, own.gradient, own.fisher, None, own.collapsed, own.status])
     slopes = by_sd(conditional, rows.subject, Visit(own.z, chains.centre + times(chains.factor, own.z), found, None))
     information = rows.total(expected_information(conditional.population, chains.factor, own.fisher, slopes))
     forget = 1.0 if state.iteration < _ANNEALED else 1 / (2 + state.averaged / _REFRESH)
@@ -145,7 +144,7 @@ def _simulated(state: State, conditional: Conditional, rows: Rows) -> tuple[Stat
             return state, chains, draws
         # A chain that has failed takes the place of a neighbour that has not.
         sound = np.where(failed(draws.status), draws.status.argmin(axis=1)[:, None], np.arange(draws.z.shape[1]))
-        draws = take(draws, (np.arange(len(sound))[:, None], sound))
+        draws = Draws(*(it[np.arange(len(sound))[:, None], sound] for it in draws))
         worst = np.maximum.reduceat(draws.status[:, 0], rows.starts)
         if not (back := failed(worst) & (state.status == Status.RUNNING)).any():
             return state, chains, draws
@@ -160,14 +159,14 @@ def _iterate(state: State, conditional: Conditional, rows: Rows) -> State:
     population = conditional.population
     settings, rng = population.settings, generator(population.settings.seed, _STREAM, state.iteration)
     state, chains, draws = _simulated(state, conditional, rows)
-    chain, scores = population.chain(state.theta), 0.0
+    chain, scores = population.chain(state.theta), np.zeros_like(state.scores)
     if state.iteration < _ANNEALED or state.iteration % _REFRESH == 0:
         state = _refreshed(state, chains, draws, rows, chain)
     for _ in range(_STEPS):
         draws, stalled = chains.step(draws, rng)
         scores += chains.score(draws, state.by_sd) / _STEPS
         conditional.patient |= stalled > 0.01 and state.iteration > _ANNEALED
-    gradient = times(turned(chain), rows.total(scores))  # type: ignore[arg-type]
+    gradient = times(turned(chain), rows.total(scores))
     step, matrix = _newton(state if state.iteration else state._replace(size=abs(gradient)), population, gradient)
     theta = _moved(state, conditional, step, matrix)
 
@@ -183,7 +182,9 @@ def _iterate(state: State, conditional: Conditional, rows: Rows) -> State:
         theta=theta,
         history=np.concatenate([state.history[:-1], state.theta[None], theta[None]]),
         status=np.where(collapsed & (state.status == Status.RUNNING), Status.SD_COLLAPSED, state.status),
-        size=(state.size + abs(gradient)) / 2 if state.iteration < _ANNEALED else 0.8 * state.size + 0.2 * abs(gradient),
+        size=(state.size + abs(gradient)) / 2
+        if state.iteration < _ANNEALED
+        else 0.8 * state.size + 0.2 * abs(gradient),
         sums=state.sums + np.stack([step, step**2]) * averages,
         z=draws.z - shift @ chains.pulled,
         fisher=state.fisher + forget * (draws.fisher.mean(axis=1) - state.fisher),

@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from ..batch.task import put, take
-from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR, Space
 from ..optimise.levenberg import LevenbergMarquardt
 from ..optimise.search import Move, Search, diagonal, plus_diagonal
 from ..status import Status, failed
-from .conditional import Conditional, Visit
+from .conditional import Conditional, Found, Visit
 from .marginal import Rows, Shares, evaluate
 from .variability import spans
 
@@ -34,7 +33,7 @@ class Estimate(NamedTuple):
     """A row for each group, but `shares`."""
 
     theta: np.ndarray
-    found: Evaluation  # with the priors
+    found: Found  # with the priors
     status: np.ndarray
     information: np.ndarray  # the expected, without the priors
     iterations: np.ndarray
@@ -56,10 +55,10 @@ class _Scoring(LevenbergMarquardt):
 _OPTIMISER = _Scoring(max_iterations=2**30)  # the limits are applied outside, so that changing one compiles nothing
 
 
-def _step(space: Space, search: Search, found: Evaluation, free: Array, begins: Array) -> Search:
+def _step(space: Space, search: Search, found: Found, free: Array, begins: Array) -> Search:
     search = lax.cond(begins > 0, lambda: _OPTIMISER.start(search.trial, with_fisher=True), lambda: search)
-    ridge = _RIDGE * diagonal(found.fisher) + jnp.where(space.scale == LINEAR, 0.0, _LEAST)  # type: ignore[arg-type]
-    found = found._replace(fisher=plus_diagonal(found.fisher, ridge))  # type: ignore[arg-type]
+    ridge = _RIDGE * diagonal(found.fisher) + jnp.where(space.scale == LINEAR, 0.0, _LEAST)
+    found = found._replace(fisher=plus_diagonal(found.fisher, ridge))
     return _OPTIMISER.update(search, found.plus(*space.penalty(search.trial, space.shared)), space, free)
 
 
@@ -77,16 +76,18 @@ class Descent:
     free: np.ndarray  # the entries of θ that move
     tolerance: float
     limit: int  # of iterations
-    objective: Callable[..., tuple[Evaluation, Any]] = evaluate
+    objective: Callable[..., tuple[Found, Any]] = evaluate
     ceiling: float = np.inf  # a group gives up once it cannot hope to get below this
 
     @staticmethod
     def of(conditional: Conditional) -> "Descent":
         population = conditional.population
         tolerance = population.settings.tolerance or min(max(1e-6, 200 * population.precision), _CLOSE)
-        return Descent(conditional, ~population.space.held, tolerance, population.settings.max_iterations or MAX_ITERATIONS)
+        return Descent(
+            conditional, ~population.space.held, tolerance, population.settings.max_iterations or MAX_ITERATIONS
+        )
 
-    def _judge(self, search: Search, values: list[np.ndarray]) -> None:
+    def _judge(self, search: Search, values: list[Any]) -> None:
         """Where a subject's mode splits or a lag passes a sample, the objective has a crease, and its slope no root."""
         values.append(value := search.best.value.copy())
         idle, stuck = (len(values) > n and values[-1 - n] - value < _PROGRESS for n in (_PATIENCE, 2 * _PATIENCE))
@@ -96,18 +97,19 @@ class Descent:
         search.status[running & hopeless] = Status.NOT_CONVERGED
         search.status[running & done] = Status.OK
 
-    def __call__(self, theta: np.ndarray, rows: Rows, found: Evaluation, shares: Any, watch: Any = None) -> Estimate:
+    def __call__(self, theta: np.ndarray, rows: Rows, found: Found, shares: Any, watch: Any = None) -> Estimate:
         """From `theta`, where the objective is `found`."""
         conditional = self.conditional
 
-        def step(search: Search, found: Evaluation, begins: bool = False) -> Search:
+        def step(search: Search, found: Found, begins: bool = False) -> Search:
             free = np.tile(self.free, (len(search.trial), 1))
             return conditional.population.resident_space.map(_step, free[:, 0] * 0, search, found, free, option=begins)
 
         search = jax.tree.map(lambda it: np.zeros((len(theta), *it.shape), it.dtype), _shapes(theta.shape[1]))
         search = step(search._replace(trial=theta), found, begins=True)
         stalls, information = 0, np.array(found.fisher)
-        self._judge(search, values := [])  # type: ignore[var-annotated]
+        values: list[Any] = []
+        self._judge(search, values)
         while len(running := np.flatnonzero(search.status == Status.RUNNING)):
             if watch:
                 watch(search.point, search.best.value)
@@ -116,17 +118,19 @@ class Descent:
                 search, kept = step(search, found), np.arange(len(rows.group))
             else:
                 active, kept = rows.within(running)
-                found, tried = self.objective(conditional, search.trial[running], active, shares and take(shares.visit, kept))
+                found, tried = self.objective(
+                    conditional, search.trial[running], active, shares and take(shares.visit, kept)
+                )
                 put(search, running, step(take(search, running), found))
-            information[running[search.accepted[running]]] = found.fisher[search.accepted[running]]  # type: ignore[index]
+            information[running[search.accepted[running]]] = found.fisher[search.accepted[running]]
             if (accepted := search.accepted[rows.group[kept]]).all() and len(kept) == len(rows.group):
                 shares = tried
             elif shares and accepted.any():
                 put(shares, kept[accepted], take(tried, np.flatnonzero(accepted)))
-            stalls += bool(shares) and self.ceiling == np.inf and np.any(found.status == Status.TOO_MANY_STEPS)
+            stalls += bool(shares) and self.ceiling == np.inf and Status.TOO_MANY_STEPS in found.status
             conditional.patient |= stalls > _STALLS
             self._judge(search, values)
-        return Estimate(search.point, search.best, search.status, information, search.iterations, shares)
+        return Estimate._make([search.point, search.best, search.status, information, search.iterations, shares])
 
 
 def _mirrored(conditional: Conditional, theta: np.ndarray) -> np.ndarray:
@@ -143,13 +147,13 @@ def _mirrored(conditional: Conditional, theta: np.ndarray) -> np.ndarray:
     return theta
 
 
-def _revived(conditional: Conditional, theta: np.ndarray, found: Evaluation) -> np.ndarray:
+def _revived(conditional: Conditional, theta: np.ndarray, found: Found) -> np.ndarray:
     """θ with each entry brought back that has run off too far to feel that it should return.
 
     Out there the objective is quadratic in exp(−|u|), or for an SD in its square, so one Newton step says how far.
     """
     population, gradient = conditional.population, found.gradient
-    space, curvature = population.space, np.diagonal(found.fisher, axis1=1, axis2=2)  # type: ignore[arg-type]
+    space, curvature = population.space, np.diagonal(found.fisher, axis1=1, axis2=2)
     curvature = curvature * (curvature < 100 * _LEAST)  # only the faint ones
     power = np.where(np.arange(theta.shape[1]) >= population.typical, 2, 1)
     power[population.sds] = 2
@@ -160,9 +164,7 @@ def _revived(conditional: Conditional, theta: np.ndarray, found: Evaluation) -> 
     return theta + np.where(inwards & (back > 1) & (space.scale != LINEAR) & ~space.held, np.sign(newton) * back, 0.0)
 
 
-def search(
-    conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None, watch: Watcher
-) -> Estimate:
+def search(conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None, watch: Watcher) -> Estimate:
     """Each subject's mode is followed from one trial to the next. At the end, other starts look for a better one."""
     descend, heard = Descent.of(conditional), functools.partial(watch, np.arange(len(theta)))
     best = descend(theta, rows, *evaluate(conditional, theta, rows, near), heard)
@@ -180,7 +182,9 @@ def search(
         if not len(again := np.flatnonzero((jumped | moved | (best.status[groups] != 0)) & (found.status == 0))):
             break
         (active, positions), groups = active.within(again), groups[again]
-        after = descend(theta[again], active, take(found, again), take(shares, positions), functools.partial(watch, groups))
+        after = descend(
+            theta[again], active, take(found, again), take(shares, positions), functools.partial(watch, groups)
+        )
         best.iterations[groups] += after.iterations
         # A better mode stands even if it raises the objective. Any other new round must earn its place.
         change = after.found.value - best.found.value[groups]

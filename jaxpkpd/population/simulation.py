@@ -16,8 +16,8 @@ from ..objective.likelihood import Likelihood
 from ..objective.observation import Observation
 from ..objective.space import LINEAR
 from .conditional import Conditional, times
-from .occasions import effect_name, numbered
-from .problem import Population, with_occasions
+from .occasions import effect_name, numbered, with_occasions
+from .problem import Population
 from .variability import spans
 
 _NEW_SUBJECTS, _REPLICATES = 6, 7  # streams
@@ -57,23 +57,39 @@ def started_at(population: Population, theta: np.ndarray | None, module: Any, ou
         )
         unbounded = setting.lower is None and population.coordinates.scale[entries[0]] == LINEAR
         revised[position] = dataclasses.replace(
-            setting, value=value, omega=None if setting.omega is None else omega, lower=-np.inf if unbounded else setting.lower
+            setting,
+            value=value,
+            omega=None if setting.omega is None else omega,
+            lower=-np.inf if unbounded else setting.lower,
         )
     return with_parameters(module, revised)
 
 
-def new_subjects(population: Population, theta: np.ndarray, data: Data, seed: Any) -> tuple[Any, Data, dict[str, Observation]]:
+def new_subjects(
+    population: Population, theta: np.ndarray, data: Data, seed: Any, patient: Any
+) -> tuple[Any, Data, dict[str, Observation]]:
     """A model, data and observation models for a random subject in each place of `data`."""
     if not isinstance(data, Data):
         raise InputError(f"data must come from read_data or study, not be a {type(data).__name__}")
-    rng, settings, (centre, factor) = generator(seed, _NEW_SUBJECTS), population.settings, population.centre_and_factor(theta[None])
+    rng, settings, (centre, factor) = (
+        generator(seed, _NEW_SUBJECTS),
+        population.settings,
+        population.centre_and_factor(theta[None]),
+    )
     points = centre + rng.standard_normal((len(data), factor.shape[-1])) @ factor[0].T
+    if patient is not None:
+        draws: Any = getattr(getattr(patient, "predictive", None), "positions", np.zeros(0))
+        if draws.ndim != 4 or len(draws) != 1 or draws.shape[3] < population.typical:
+            raise InputError("patient must be what this fit's sample() gives for the data of one subject")
+        draws = draws.reshape(-1, draws.shape[3])[:, : population.typical]
+        points[:, : population.typical] = draws[rng.integers(len(draws), size=len(data))]
     model = model_at(population, points, population.model)
     observe = {name: model_at(population, points, it, name) for name, it in population.observe.items()}
     if not settings.omega_occasion:
         return model, data, observe
     data, counts = numbered(data, population.occasion_column(data))
-    effects, cells = {}, population.space.natural(theta)[0]
+    effects: dict[str, Any] = {}
+    cells = population.space.natural(theta)[0]
     for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
         for k in range(counts.max() if block.by_occasion else 0):
             drawn = rng.standard_normal((len(data), len(block.names))) @ block.unpacked(cells[span]).T
@@ -82,8 +98,16 @@ def new_subjects(population: Population, theta: np.ndarray, data: Data, seed: An
     return type(shifted)(model, effects, shifted.shifted), data, observe
 
 
-def simulate_new(population: Population, theta: np.ndarray, data: Data, seed: Any, noise: bool, options: Mapping[str, Any]) -> Simulation:
-    model, data, observe = new_subjects(population, theta, data, seed)
+def simulate_new(
+    population: Population,
+    theta: np.ndarray,
+    data: Data,
+    seed: Any,
+    noise: bool,
+    patient: Any,
+    options: Mapping[str, Any],
+) -> Simulation:
+    model, data, observe = new_subjects(population, theta, data, seed, patient)
     options = {"solver": population.settings.solver, "cores": population.settings.cores, **options}
     return simulate(model, data, observe=observe if noise else None, seed=seed, **options)
 

@@ -39,14 +39,16 @@ def _hessian(conditional: Conditional, solution: Solution, entries: np.ndarray, 
     steps = np.eye(len(theta))[entries] * np.minimum(0.1 * errors, np.where(space.scale == LINEAR, np.inf, 0.03))
     steps *= np.where(theta + steps > space.upper, -1, 1)
     points = np.clip(theta + (np.r_[steps, -steps] if count <= _MOST_FOR_CENTRAL else steps), space.lower, space.upper)
-    gradients = []
+    gradients: list[Any] = []
     for part in np.array_split(points, min(len(points), -(-len(points) * count // _ROWS))):
         rows = everyone(conditional, len(part))
         found, _ = evaluate(conditional, part, rows, take(solution.shares.visit, rows.subject))
         gradients.append(np.where(failed(found.status)[:, None], np.nan, found.gradient))
     if count > _MOST_FOR_CENTRAL:
         points = np.r_[points, [theta] * len(points)]
-        gradients.append([solution.shares.score.sum(axis=0) @ conditional.population.chain(theta[None])[0]] * len(entries))
+        gradients.append(
+            [solution.shares.score.sum(axis=0) @ conditional.population.chain(theta[None])[0]] * len(entries)
+        )
     (up, down), (above, below) = np.split(np.concatenate(gradients), 2), np.split(points, 2)
     hessian = np.zeros((len(theta), len(theta)))
     hessian[np.ix_(entries, entries)] = ((up - down) / (above - below).sum(axis=1, keepdims=True))[:, entries]
@@ -61,7 +63,8 @@ def _is_positive(matrix: np.ndarray, entries: np.ndarray) -> bool:
 
 
 def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    population, notes = conditional.population, []
+    population = conditional.population
+    notes: list[str] = []
     settings, space, theta = population.settings, population.space, solution.theta
     _, pull, prior = (it[0] for it in population.prior_terms(theta[None]))
     # Only an entry that the data hardly determine can be on its way off. Elsewhere the gradient is noise.
@@ -69,7 +72,7 @@ def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray,
 
     def invert(information: np.ndarray, held: np.ndarray) -> Any:
         arguments = (it[None] for it in (theta, gradient, information + prior, held))
-        return take(population.resident_space.map(_invert, np.zeros(1), *arguments), 0)  # type: ignore[arg-type]
+        return [it[0] for it in population.resident_space.map(_invert, np.zeros(1), *arguments)]
 
     # An entry that has run off has nearly no information, whatever the sign of what is left of its gradient.
     information = solution.information + prior
@@ -99,7 +102,9 @@ def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray,
     return inverse, status, notes
 
 
-def _statuses(population: Population, theta: np.ndarray, status: np.ndarray, errors: np.ndarray, notes: list[str]) -> np.ndarray:
+def _statuses(
+    population: Population, theta: np.ndarray, status: np.ndarray, errors: np.ndarray, notes: list[str]
+) -> np.ndarray:
     """From the statuses of the numbers in L to those of the SDs and correlations."""
     values, status = population.described(theta), status.copy()
     for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
@@ -113,7 +118,11 @@ def _statuses(population: Population, theta: np.ndarray, status: np.ndarray, err
         flat = (status[span] == Status.NOT_DETERMINED) & ((len(i) == 1) | (i != j))
         status[span] = np.select(
             [(i == j) & collapsed[i], collapsed[i] | collapsed[j], (i != j) & (abs(value) > 0.995)],
-            [Status.RUNS_TO_ZERO, Status.NOT_DETERMINED, np.where(value > 0, Status.AT_UPPER_BOUND, Status.AT_LOWER_BOUND)],
+            [
+                Status.RUNS_TO_ZERO,
+                Status.NOT_DETERMINED,
+                np.where(value > 0, Status.AT_UPPER_BOUND, Status.AT_LOWER_BOUND),
+            ],
             np.where((unknown & ~np.isnan(error)) | flat, Status.NOT_DETERMINED, Status.OK),
         )
         for name in np.array(block.names)[ended & ~collapsed]:

@@ -65,7 +65,10 @@ def _layers(table: pd.DataFrame) -> list[Layer]:
         colour = CURVE if statistic in ("5%", "95%") else ACCENT
         x, lower, upper, observed = (rows[name].to_numpy() for name in ("x", "lower", "upper", "observed"))
         if len(rows) == 1:  # a band needs two ends
-            x, lower, upper, observed = np.r_[rows["from"], rows["to"]], *(it.repeat(2) for it in (lower, upper, observed))
+            x, lower, upper, observed = (
+                np.r_[rows["from"], rows["to"]],
+                *(it.repeat(2) for it in (lower, upper, observed)),
+            )
         bands.append(Layer("band", x, lower, colour, 0.25, upper))
         lines.append(Layer("line", x, observed, colour))
     return [*bands, *lines]
@@ -139,7 +142,9 @@ def check_of(fit: PopulationFit, corrected: bool, against: str, by: str | None, 
 
     observed = flat(population.by_record([it.value for it in fit.measured]))
     typical = flat(population.by_record(fit.conditional.predict(np.arange(len(centre)), centre).prediction))
-    x, strata, censoring, totals = map(flat, (x[..., None], strata[..., None], censoring_of(population), totals_of(population)))
+    x, strata, censoring, totals = map(
+        flat, (x[..., None], strata[..., None], censoring_of(population), totals_of(population))
+    )
     outputs, rows, points = flat(np.arange(len(fit.measured))), [], []
     for k, name in enumerate(population.observe):
         # The limit of a value that was not censored is unknown; it is taken to be the usual one of those that were.
@@ -156,9 +161,23 @@ def check_of(fit: PopulationFit, corrected: bool, against: str, by: str | None, 
                 where = name, stratum, np.median(x[at]), *edges[place : place + 2], len(at)
                 for statistic, found in _rows(values, limits[at] * scale, censoring[at]):
                     rows.append((*where, statistic, found[0], *np.nanquantile(found[1:], [0.5, 0.025, 0.975])))
-                points.append(pd.DataFrame({"output": name, "stratum": stratum, "x": x[at], "y": values[0]})[censoring[at] == 0])
+                points.append(
+                    pd.DataFrame({"output": name, "stratum": stratum, "x": x[at], "y": values[0]})[censoring[at] == 0]
+                )
     if not rows:
         raise InputError("no observation lies within the bins' edges")
-    names = "output", "stratum", "x", "from", "to", "observations", "statistic", "observed", "simulated", "lower", "upper"
+    names = (
+        "output",
+        "stratum",
+        "x",
+        "from",
+        "to",
+        "observations",
+        "statistic",
+        "observed",
+        "simulated",
+        "lower",
+        "upper",
+    )
     logged = frozenset(name for name, model in population.observe.items() if isinstance(model, LogNormal))
     return PredictiveCheck(pd.DataFrame(rows, columns=names), pd.concat(points), against, bool(corrected), logged)
