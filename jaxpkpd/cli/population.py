@@ -7,18 +7,25 @@ from typing import Any
 import pandas as pd
 
 from ..config.load import Config, _parameter, load
+from ..data.dataset import Data
 from ..errors import InputError, listed, suggest
 from ..individual.resampling import check_replicates, compare
+from ..individual.virtual import virtual_population
+from ..model.base import Model
+from ..model.parameter import take_apart
 from ..population.bootstrap import strata_of
 from ..population.checkpoint import Checkpoint
 from ..population.fit import fit_population
 from ..population.result import PopulationFit
-from ..population.settings import METHODS
+from ..population.settings import METHODS, Settings
+from ..population.simulation import with_random_occasions
+from ..population.variability import Effect, blocks_of
 from ..population.vpc import layout_of
 from ..status import failed
 from .delivery import Outcome
 
 _ALL_METHODS = ("individual", "pooled", *METHODS)
+_STRUCTURE = ("correlated", "occasion", "omega_occasion", "correlated_occasion")
 _NOT_FOR_THE_FIT = ("vpc", "bootstrap_by", "compare", "bootstrap")
 
 
@@ -38,7 +45,21 @@ def options_of(config: Config) -> dict[str, Any]:
     return {key: value for key, value in (section | more | {"priors": priors}).items() if key not in _NOT_FOR_THE_FIT}
 
 
-def _fit(config: Config, data: Any, cores: int | None, checkpoint: Checkpoint) -> PopulationFit:
+def virtual_study(config: Config, model: Model, data: Data, seed: int) -> tuple[Model, Data]:
+    """For `jaxpkpd simulate`: random subjects, with the correlations and occasions of `[population]`."""
+    with config._section("population") as section:
+        settings = Settings(**{key: section[key] for key in _STRUCTURE if key in section})
+        settings.require_occasion()
+        if not settings.omega_occasion or any(it.omega is not None for it in take_apart(model).settings):
+            model = virtual_population(model, data, seed=seed, correlated=settings.correlated)
+        if not settings.omega_occasion:
+            return model, data
+        effects = {name: Effect(sd, 1.0, [0]) for name, sd in settings.omega_occasion.items()}
+        blocks = blocks_of(effects, settings.correlated_occasion, (), by_occasion=True)
+        return with_random_occasions(model, data, settings.occasion, [(it.names, it.factor) for it in blocks], seed)
+
+
+def _fit(config: Config, data: Data, cores: int | None, checkpoint: Checkpoint) -> PopulationFit:
     model, observe, options = config.model(), config.observe(), options_of(config)
     return fit_population(
         model, data, observe=observe, solver=config.solver(), cores=cores, checkpoint=checkpoint, **options

@@ -15,7 +15,8 @@ from ..batch.driver import Driver
 from ..data.dataset import SAMPLE, Data
 from ..errors import InputError, ModelError
 from ..model.base import Model
-from ..model.parameter import Skeleton, take_apart, with_values
+from ..model.correlations import correlated_groups
+from ..model.parameter import Parts, Skeleton, take_apart, with_values
 from ..objective.observation import Measured, Observation
 from ..objective.space import LINEAR, LOG, entries_of
 from .setup import count_true, padded, parameter_arguments
@@ -29,10 +30,22 @@ def generator(seed: Any, *stream: int) -> np.random.Generator:
     return np.random.default_rng([int(seed), *stream])
 
 
-def virtual_population(model: Model, subjects: int | Data, *, seed: int) -> Model:
+def _shares(parts: Parts, count: int, seed: Any, correlated: Any) -> dict[int, np.ndarray]:
+    """For each parameter with an omega, the quantile of its distribution at which each subject lies."""
+    varying = [i for i, setting in enumerate(parts.settings) if setting.omega is not None]
+    shares = {i: generator(seed, _BETWEEN_SUBJECTS, i).random((count, *parts.shape(i))) for i in varying}
+    numbers = {parts.names[i]: i for i in varying if not parts.shape(i)}
+    for names, matrix in correlated_groups(correlated, numbers, "is no number with an omega"):
+        members = [numbers[name] for name in names]
+        shares |= zip(members, special.ndtr(np.linalg.cholesky(matrix) @ special.ndtri([shares[i] for i in members])))
+    return shares
+
+
+def virtual_population(model: Model, subjects: int | Data, *, seed: int, correlated: Any = ()) -> Model:
     """`model` with a random value for each subject, for every parameter that has an `omega`.
 
-    Values are normal around the model's on the parameter's own scale, and cut off at its bounds.
+    Values are normal around the model's on the parameter's own scale, and cut off at its bounds. `correlated`
+    gives blocks, such as `[{"parameters": ["CL", "V"], "correlation": 0.6}]`.
 
     >>> import jaxpkpd as pk
     >>> model = pk.from_equations("d/dt(central) = -k * central", k=pk.Parameter(0.1, omega=0.3))
@@ -41,12 +54,10 @@ def virtual_population(model: Model, subjects: int | Data, *, seed: int) -> Mode
     """
     count, parts, drawn = len(subjects) if isinstance(subjects, Data) else subjects, take_apart(model), {}
     parts.check_subjects(count)
-    for i, (name, value, setting) in enumerate(zip(parts.names, parts.values, parts.settings)):
-        if setting.omega is None:
-            continue
+    for i, share in _shares(parts, count, seed, correlated).items():
+        name, value, setting = parts.names[i], parts.values[i], parts.settings[i]
         entries = entries_of(name, value, setting, pooled=False)
         xp, sd = namespace(entries), setting.omega / (entries.unit if entries.scale == LINEAR else 1.0)
-        share = generator(seed, _BETWEEN_SUBJECTS, i).random((count, *parts.shape(i)))
         functions: Any = special if xp is np else jax.scipy.special
         if np.isfinite(entries.high) or entries.low > (0 if entries.scale == LOG else -np.inf):
             low, high = (functions.ndtr((bound - entries.start) / sd) for bound in (entries.lower, entries.upper))

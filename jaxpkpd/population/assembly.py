@@ -17,6 +17,7 @@ from ..errors import InputError, ModelError, listed, suggest
 from ..individual import problem as individual
 from ..model.base import Model
 from ..model.parameter import Parameter, Parts, take_apart
+from ..objective.continuous import Gaussian
 from ..objective.likelihood import Likelihood, Problem
 from ..objective.observation import Measured, Observation
 from ..objective.space import LINEAR, LOG, Space, space_of
@@ -189,6 +190,10 @@ def assemble(model: Model, data: Data, observe: Mapping[str, Observation], setti
     options = individual.Settings("pooled", solver=settings.solver, cores=settings.cores, progress=settings.progress)
     study = individual.assemble(solved, data, observe, options)
     parts, (typical, effects) = study.parts, _moving(study.parts, settings)
+    if settings.method == "fo" and not (
+        all(isinstance(it, Gaussian) for it in observe.values()) and not np.any(study.measured[0].censoring)
+    ):
+        raise ModelError('the method "fo" needs normal or log-normal errors, and no censored values; use "laplace"')
     varies = _twinned(parts, [i for i in typical if parts.settings[i].omega is not None] + effects, observe, settings)
     twins = [i for i in varies if not parts.settings[i].fixed]
 
@@ -214,7 +219,7 @@ def assemble(model: Model, data: Data, observe: Mapping[str, Observation], setti
         occasions=occasions,
         study=study,
         likelihoods=[_likelihood(it, estimated, tuple(varies)) for it in study.likelihoods],
-        problem=Problem._make([*study.problem[:2], values, Common(coordinates)]),
+        problem=Problem._make([*study.problem[:2], values, Common(coordinates), None]),
         coordinates=coordinates,
         owners=owners,
         spread=spread,

@@ -73,12 +73,12 @@ def _weights(strata: np.ndarray, seed: int, replicate: int) -> np.ndarray:
 @np.errstate(all="ignore")
 def _refit(fit: PopulationFit, weights: np.ndarray) -> np.ndarray:
     rows, theta = Rows.of(weights), np.tile(fit.solution.theta, (len(weights), 1))
+    best = search(fit.conditional, theta, rows, take(fit.solution.shares.visit, rows.subject), lambda *news: None)
+    theta, status = best.theta, best.status
     if fit.population.settings.method == "saem":
-        state = saem.run(fit.conditional, saem.begin(fit.conditional, theta, rows), rows, lambda state: None)
+        state = saem.begin(fit.conditional, theta, rows, best.shares.visit)
+        state = saem.run(fit.conditional, state, rows, lambda state: None)
         theta, status = state.estimate(), state.status
-    else:
-        best = search(fit.conditional, theta, rows, take(fit.solution.shares.visit, rows.subject), lambda *news: None)
-        theta, status = best.theta, best.status
     return np.where((status == Status.OK)[:, None], fit.population.described(theta), np.nan)
 
 

@@ -35,8 +35,7 @@ class Chains:
         self.inverse = solved(self.precision)
         scales, axes = np.linalg.eigh(self.precision)
         self.root = turned(axes / np.sqrt(np.maximum(scales, 1.0))[:, None])  # ε @ root has the covariance H⁻¹
-        self.reach = factor @ self.inverse
-        self.pulled = fisher @ self.reach
+        self.pulled = fisher @ factor @ self.inverse
 
     def at(self, z: np.ndarray) -> Draws:
         points = self.centre[:, None] + z @ turned(self.factor)
@@ -71,11 +70,12 @@ class Chains:
             kept[rejected] = before[rejected]
         return new, stalled
 
-    def score(self, draws: Draws, by_sd: np.ndarray) -> np.ndarray:
+    def score(self, draws: Draws, bend: np.ndarray) -> np.ndarray:
         """For each row, an unbiased estimate of the objective's derivatives by the centre and by the cells of L.
 
         They are E[g] and E[g zᵀ]. Terms whose mean is known, since E[r] = 0 and E[r zᵀ] = I, take out all the noise
         that a linear model would have. Their coefficients come from a chain's neighbours, so as not to depend on it.
+        `bend` is Lᵀ(∂F/∂u)L H⁻¹ for each of the errors' SDs.
         """
         population, r, chains = self.conditional.population, self.pull(draws), draws.z.shape[1]
         steady, newton = draws.gradient - r @ turned(self.pulled), r @ self.inverse
@@ -84,7 +84,6 @@ class Chains:
         by_centre = steady.sum(axis=1) / chains
         modes = draws.z - newton
         away = draws.z - (modes.sum(axis=1, keepdims=True) - modes) / (chains - 1)
-        bend = turned(self.factor)[:, None] @ by_sd @ self.reach[:, None]
         surplus = turned(away) @ r / chains - np.eye(r.shape[-1])
         by_centre[:, population.sds] -= (bend * surplus[:, None]).sum(axis=(2, 3)) / 2
         return np.concatenate([by_centre, by_factor[:, population.cells.rows, population.cells.columns]], axis=1)

@@ -74,7 +74,7 @@ def _failure(fit: PopulationFit) -> list[str]:
         return [_MESSAGES.get(fit.solution.status, fit.solution.status.message)]
     return [
         *describe_statuses(status[own], ids[own]),
-        "one failed subject fails a population fit: mend its records or the starting values, or leave it out with where",
+        "one such subject fails the whole fit: mend its records or the starting values, or leave it out with where",
     ]
 
 
@@ -100,9 +100,9 @@ def _estimates(fit: PopulationFit) -> Iterator[str]:
             )
     if (
         len(rivals := np.sort(fit.solution.rivals)) > 1
-        and (others := rivals[rivals > 1 + 5 * fit.totals().get("ofv_se", 0)]).size
+        and (others := rivals[rivals > (2 if fit.solution.averaged else 0.1)]).size
     ):
-        nearest = f"; the nearest is {others[0]:.1f} higher in OFV" if np.isfinite(others[0]) else ""
+        nearest = f"; the nearest is {others[0]:.3g} higher in OFV" if np.isfinite(others[0]) else ""
         yield f"{len(others)} of {len(rivals)} starts failed or ended at a worse optimum{nearest}"
 
 
@@ -110,6 +110,11 @@ def _subjects(fit: PopulationFit) -> Iterator[str]:
     population, individuals = fit.population, fit.individuals()
     if (empty := population.study.counts == 0).any():
         yield f"{name_subjects(individuals.ids[empty])}: no observations, so the estimates are the typical values"
+    if (
+        population.study.counts.max() == 1
+        and not population.space.held[: population.typical][population.is_error].all()
+    ):
+        yield "no subject has two observations, so error and variability can hardly be told apart; fix the error's SD"
     yield from describe_statuses(np.where(failed(individuals.status), individuals.status, 0), individuals.ids)
     values, space = population.coordinates.natural(individuals.point)[0], population.coordinates
     for name, entry in zip(*population.varying(by_occasion=False)):

@@ -19,6 +19,7 @@ from ..status import Status, failed
 from ..tracing import jacobian
 from .problem import Population
 
+_ATTEMPTS, _MOST_AXES, _TAIL = 3, 12, 2.5
 Found: TypeAlias = Any  # an `Evaluation` with a row for each subject or group, in NumPy arrays
 
 
@@ -180,14 +181,25 @@ class Conditional:
         return self.population.subjects.map(self.functions(_Constants)[0], subjects, points)
 
     def best_modes(self, subjects: np.ndarray, centre: Any, factor: Any, known: Visit) -> Visit:
-        """`known`, or a better mode where another start finds one."""
-        starts = np.random.default_rng(0).normal(size=(3, factor.shape[-1]))
-        starts = np.concatenate([0 * starts[:1], starts, -starts])
-        rows = np.arange(len(subjects)).repeat(len(starts))
-        others = self.modes(subjects[rows], centre[rows], factor[rows], np.tile(starts, (len(subjects), 1)), True)
-        best = take(others, others.joint().reshape(-1, len(starts)).argmin(axis=1) + rows[:: len(starts)] * len(starts))
-        better = np.flatnonzero(best.joint() < known.joint() - 1e-4 - np.nan_to_num(known.found.noise))
-        put(known, better, take(best, better))
+        """`known`, or a better mode where another start finds one.
+
+        The starts are z = 0, and the known mode with one effect moved far into either tail: a subject whose lag is
+        beyond a sample is cut off from the typical one by a plateau. If they help anyone, random starts follow.
+        """
+        size, rng = factor.shape[-1], np.random.default_rng(0)
+        moved = np.r_[np.ones((1, size)), np.eye(size)[:_MOST_AXES].repeat(2, axis=0)]
+        targets = _TAIL * np.r_[0, np.tile([1, -1], len(moved) // 2)][:, None]
+        for attempt in range(_ATTEMPTS):
+            starts = np.where(moved > 0, targets, np.nan_to_num(known.z)[:, None])
+            if attempt:
+                starts = np.concatenate([starts, 1.5 * rng.normal(size=(len(subjects), 8, size))], axis=1)
+            rows = np.arange(len(subjects)).repeat(count := starts.shape[1])
+            others = self.modes(subjects[rows], centre[rows], factor[rows], np.concatenate(starts), trial=True)
+            best = take(others, others.joint().reshape(-1, count).argmin(axis=1) + np.arange(len(subjects)) * count)
+            better = np.flatnonzero(best.joint() < known.joint() - 1e-3 - np.nan_to_num(known.found.noise))
+            put(known, better, take(best, better))
+            if not len(better) and (attempt or np.isfinite(known.joint()).all()):
+                break
         return known
 
 

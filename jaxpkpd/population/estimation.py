@@ -13,9 +13,9 @@ from .checkpoint import Checkpoint, Stage
 from .conditional import Conditional, Visit
 from .importance import sampled_likelihood
 from .information import on_theta
-from .marginal import Rows, Shares, evaluate, find_modes
+from .marginal import Rows, Shares, evaluate
 from .rivals import CLEAR_LEAD, better_start
-from .search import search
+from .search import Descent, search
 
 _STREAM = 4
 _SCATTER = 0.8  # of other starts, on a log scale
@@ -25,13 +25,14 @@ class Solution(NamedTuple):
     """Where a search has ended, for one population."""
 
     theta: np.ndarray
+    value: float  # minus the log-likelihood and the log prior; under SAEM, FOCEI's
     status: Status
     iterations: int
     history: np.ndarray  # (iterations, θ)
     gradient: np.ndarray  # of minus the log-likelihood
     information: np.ndarray  # the expected
     scores: np.ndarray  # (subjects, θ)
-    shares: Shares  # under SAEM, those of its linearised stand-in
+    shares: Shares  # under SAEM, those of FOCEI at the same θ
     lost: np.ndarray  # each subject's status
     averaged: int = 0  # of SAEM's iterations
     escaped: float = 0.0  # by how much −2 log-likelihood was higher where the given start led, if that was left
@@ -52,14 +53,22 @@ def _starts(conditional: Conditional) -> np.ndarray:
     return np.clip(space.start + np.where(moves, scatter * noise, 0.0), space.lower, space.upper)
 
 
-def _at(conditional: Conditional, theta: np.ndarray, status: Any, near: Visit | None = None, **rest: Any) -> Solution:
+def _at(conditional: Conditional, theta: np.ndarray, status: Any, near: Visit | None = None) -> Solution:
     found, shares = evaluate(conditional, theta[None], everyone(conditional), near, thorough=True)
     scores = shares.score @ conditional.population.chain(theta[None])[0]
     status = Status(int(found.status[0] if failed(found.status[0]) else status))
-    solution = Solution(
-        theta, status, 0, theta[None], found.gradient[0], found.fisher[0], scores, shares, shares.visit.found.status
+    return Solution(
+        theta,
+        found.value[0],
+        status,
+        0,
+        theta[None],
+        found.gradient[0],
+        found.fisher[0],
+        scores,
+        shares,
+        shares.visit.found.status,
     )
-    return solution._replace(**rest)
 
 
 def _by_search(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: Any) -> Solution:
@@ -81,6 +90,7 @@ def _by_search(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: 
     scores = shares.score @ chain[0]
     return Solution(
         theta=best.theta[winner],
+        value=values[winner],
         status=Status(int(best.status[winner])),
         iterations=done + int(best.iterations[winner]),
         history=np.stack([*history, best.theta])[:, winner],
@@ -93,10 +103,24 @@ def _by_search(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: 
     )
 
 
-def _by_saem(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: Any) -> Solution:
-    population, saved = conditional.population, stage.load()
-    rows = everyone(conditional, len(starts))
-    state = saem.State(**saved) if saved else saem.begin(conditional, starts, rows)
+def _with_rivals(conditional: Conditional, checkpoint: Checkpoint, bar: Any) -> Solution:
+    population = conditional.population
+    first = _by_search(conditional, _starts(conditional), checkpoint.stage("fit", population), bar)
+    if population.settings.starts or failed(first.status) or first.iterations >= Descent.of(conditional).limit:
+        return first
+    if (start := better_start(conditional, first.theta, first.value)) is None:
+        return first
+    second = _by_search(conditional, start[None], checkpoint.stage("second fit", population), bar)
+    if not first.value - second.value > CLEAR_LEAD:
+        return first
+    history, iterations = np.concatenate([first.history, second.history]), first.iterations + second.iterations
+    return second._replace(history=history, iterations=iterations, escaped=2 * (first.value - second.value))
+
+
+def _by_saem(conditional: Conditional, rough: Solution, stage: Stage, bar: Any) -> Solution:
+    """From a `rough` FOCEI fit, which can reject a bad step and so finds its way from far off more surely."""
+    population, rows, saved = conditional.population, everyone(conditional), stage.load()
+    state = saem.State(**saved) if saved else saem.begin(conditional, rough.theta[None], rows, rough.shares.visit)
 
     def watch(state: saem.State) -> None:
         stage.save(**state._asdict())
@@ -104,25 +128,21 @@ def _by_saem(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: An
         bar.update()
 
     state = saem.run(conditional, state, rows, watch)
-    theta, values = state.estimate(), np.where(failed(state.status), np.inf, 0.0)
-    for group in np.flatnonzero(values == 0) if len(values) > 1 else ():
-        centre, factor = population.each_subject(theta[group])
-        modes = find_modes(conditional, np.arange(len(centre)), centre, factor, None, thorough=True)
-        values[group] = np.nan_to_num(sampled_likelihood(conditional, centre, factor, modes)[0].sum(), nan=np.inf)
-    winner = int(np.argmin(values))
-    own, iterations = rows.group == winner, int(state.iteration)
-    rest: Any = {"iterations": iterations, "history": state.history[:, winner], "averaged": int(state.averaged)}
-    if failed(state.status[winner]):
-        return _at(conditional, theta[winner], 0)._replace(
-            status=Status(int(state.status[winner])), lost=state.lost[own], **rest
-        )
-    centre, factor = population.each_subject(theta[winner])
-    near = conditional.modes(np.arange(len(centre)), centre, factor, state.z[own, 0])
-    solution = _at(conditional, theta[winner], state.status[winner], near, rivals=2 * (values - values[winner]), **rest)
+    (theta,), (status,) = state.estimate(), state.status
+    history = np.concatenate([rough.history[:-1], state.history[:, 0]])
+    solution = _at(conditional, theta, status, rough.shares.visit)._replace(
+        iterations=rough.iterations + int(state.iteration),
+        history=history,
+        averaged=int(state.averaged),
+        escaped=rough.escaped,
+        rivals=rough.rivals,
+    )
+    if failed(status):
+        return solution._replace(status=Status(int(status)), lost=state.lost)
     if not state.averaged:
         return solution
-    chain = population.chain(theta[winner][None])
-    scores, information = state.scores[own] @ chain[0] / state.averaged, on_theta(chain, state.information[winner])[0]
+    chain = population.chain(theta[None])
+    scores, information = state.scores @ chain[0] / state.averaged, on_theta(chain, state.information)[0]
     return solution._replace(scores=scores, gradient=scores.sum(axis=0), information=information)
 
 
@@ -137,26 +157,13 @@ def misfits(conditional: Conditional, solution: Solution) -> tuple[np.ndarray, f
     return values, float(np.sqrt(variances.sum()))
 
 
-def _misfit(conditional: Conditional, solution: Solution) -> float:
-    prior = conditional.population.prior_terms(solution.theta[None])[0]
-    return float(misfits(conditional, solution)[0].sum() + np.sum(prior))
-
-
 @np.errstate(all="ignore")  # a failed subject's NaNs are expected
 def estimate(conditional: Conditional, checkpoint: Checkpoint) -> Solution:
     population = conditional.population
     if not population.settings.estimates or population.space.held.all():
         return _at(conditional, population.space.start, Status.OK)
-    run = _by_saem if population.settings.method == "saem" else _by_search
     with population.study.driver.bar(None, " iterations") as bar:
-        first = run(conditional, _starts(conditional), checkpoint.stage("fit", population), bar)
-        if population.settings.starts or first.status != Status.OK:
-            return first
-        if (start := better_start(conditional, first.theta, first.shares.value.sum())) is None:
-            return first
-        second = run(conditional, start[None], checkpoint.stage("second fit", population), bar)
-    gain = _misfit(conditional, first) - _misfit(conditional, second)
-    if second.status != Status.OK or not gain > CLEAR_LEAD:
-        return first
-    history, iterations = np.concatenate([first.history, second.history]), first.iterations + second.iterations
-    return second._replace(history=history, iterations=iterations, escaped=2 * gain)
+        solution = _with_rivals(conditional, checkpoint, bar)
+        if population.settings.method != "saem" or failed(solution.status):
+            return solution
+        return _by_saem(conditional, solution, checkpoint.stage("saem", population), bar)

@@ -1,5 +1,7 @@
 """The exact marginal likelihood, by importance sampling."""
 
+from typing import Any
+
 import numpy as np
 from scipy import special
 
@@ -10,6 +12,7 @@ _STREAM = 5
 _DF, _FROM_PRIOR = 6.0, 0.05  # heavy tails and some draws from the prior keep the weights bounded
 _MOST_DRAWS, _LEAST_DRAWS, _ALL_DRAWS = 2000, 400, 400_000  # for a subject, and for all together
 _ROWS = 2**14
+_UNEVEN = 4.0  # the weights' variance, relative to their mean squared
 
 
 def _weighted(
@@ -47,27 +50,37 @@ def _adapted(proposal: tuple, z: np.ndarray, log_weights: np.ndarray) -> tuple[n
     return mean, proposal[1] + np.minimum(trust, 0.99)[..., None] * (spread - proposal[1])
 
 
+def _slab(
+    conditional: Conditional, subjects: np.ndarray, centre: Any, factor: Any, proposal: tuple, rng: Any, draws: int
+) -> tuple[np.ndarray, ...]:
+    """The estimates, their variances, and a proposal adapted to them."""
+    z, log_weights = _weighted(conditional, subjects, centre[subjects], factor[subjects], proposal, rng, draws)
+    pairs = special.softmax(log_weights, axis=1).reshape(len(subjects), -1, 2).sum(axis=2)
+    variances = np.maximum((pairs**2).sum(axis=1) - 2 / draws, 0)
+    # The logarithm of a mean is too small by half its variance.
+    values = np.log(draws) - special.logsumexp(log_weights, axis=1) - variances / 2
+    return values, variances, *_adapted(proposal, z, log_weights)
+
+
 @np.errstate(all="ignore")
 def sampled_likelihood(
     conditional: Conditional, centre: np.ndarray, factor: np.ndarray, modes: Visit
 ) -> tuple[np.ndarray, np.ndarray]:
     """Minus each subject's log-likelihood, and its Monte Carlo variance.
 
-    The proposal is a t around the mode. A first, smaller sample adapts it to the shape of the density.
+    The proposal is a t around the mode. A first, small and wide sample adapts it to the shape of the density. Subjects
+    whose weights are still uneven go on to further, larger samples.
     """
     population, count = conditional.population, len(centre)
-    rng = generator(population.settings.seed, _STREAM)
-    draws = 8 * (min(max(_ALL_DRAWS // count, _LEAST_DRAWS), _MOST_DRAWS) // 8)
-    covariance = solved(precision_of(factor, modes.found.fisher))
+    rng, pending = generator(population.settings.seed, _STREAM), np.arange(count)
+    usual = 8 * (min(max(_ALL_DRAWS // count, _LEAST_DRAWS), _MOST_DRAWS) // 8)
+    mean, covariance = modes.z.copy(), 1.5 * solved(precision_of(factor, modes.found.fisher))
     values, variances = np.zeros(count), np.zeros(count)
-    size = max(1, _ROWS * 32 // max(32, population.data.time.shape[1]) // draws)
-    for subjects in np.split(np.arange(count), range(size, count, size)):
-        given = conditional, subjects, centre[subjects], factor[subjects]
-        proposal = modes.z[subjects], covariance[subjects]
-        proposal = _adapted(proposal, *_weighted(*given, proposal, rng, draws // 4))
-        _, log_weights = _weighted(*given, proposal, rng, draws)
-        pairs = special.softmax(log_weights, axis=1).reshape(len(subjects), -1, 2).sum(axis=2)
-        variances[subjects] = np.maximum((pairs**2).sum(axis=1) - 2 / draws, 0)
-        # The logarithm of a mean is too small by half its variance.
-        values[subjects] = np.log(draws) - special.logsumexp(log_weights, axis=1) - variances[subjects] / 2
+    for draws in (usual // 4, usual, usual, 2 * usual, 4 * usual, 16 * usual):
+        size = max(1, _ROWS * 32 // max(32, population.data.time.shape[1]) // draws)
+        for rows in np.split(pending, range(size, len(pending), size)):
+            found = _slab(conditional, rows, centre, factor, (mean[rows], covariance[rows]), rng, draws)
+            values[rows], variances[rows], mean[rows], covariance[rows] = found
+        if draws >= usual and not len(pending := np.flatnonzero(variances > _UNEVEN / usual)):
+            break
     return values, variances

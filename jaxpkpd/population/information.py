@@ -38,19 +38,16 @@ def _spent(known: np.ndarray, slopes: np.ndarray) -> np.ndarray:
     """What estimating z takes from the information on the SDs, `known`. `slopes` is M ∂F/∂u.
 
     With w an SD's share of an observation's variance and h that observation's leverage, this is
-    −4 Σ h w w' + ½ tr(M ∂F M ∂F'). The rows of the first term add up to a trace. Only its split between the two SDs
-    of one output is approximate: it takes a mean leverage.
+    −4 Σ h w w' + ½ tr(M ∂F M ∂F'). Where an output has two SDs, the first term is approximate: it takes mean leverages.
     """
-    sums = np.maximum(-2 * np.trace(slopes, axis1=2, axis2=3), 0.0)
-    leverage = np.sqrt(np.minimum(sums / (2 * known.sum(axis=2) + 1e-300), 1.0))
-    shared = 2 * known * leverage[:, :, None] * leverage[:, None]
-    shared += np.eye(known.shape[1]) * (sums - shared.sum(axis=2))[:, None]
-    return np.einsum("raij,rbji->rab", slopes, slopes) / 2 - shared
+    leverage = np.clip(-np.trace(slopes, axis1=2, axis2=3) / (known.sum(axis=2) + 1e-300), 0.0, 1.0)
+    return np.einsum("raij,rbji->rab", slopes, slopes) / 2 - known * (leverage[:, :, None] + leverage[:, None])
 
 
 def on_theta(chain: np.ndarray, information: np.ndarray) -> np.ndarray:
-    """Each group's information on θ, with its diagonal raised if an approximation has left it indefinite."""
+    """Each group's information on θ. Where an approximation has made an eigenvalue negative, its size is taken."""
     matrices = turned(chain) @ np.nan_to_num(information, posinf=0, neginf=0) @ chain
     size = np.sqrt(abs(np.diagonal(matrices, axis1=1, axis2=2))) + 1e-150
-    least = np.linalg.eigvalsh(np.nan_to_num(matrices / size[:, :, None] / size[:, None], posinf=0, neginf=0))[:, :1]
-    return matrices + np.eye(size.shape[1]) * (2 * np.maximum(-least, 0) * size**2)[:, None]
+    size = size[:, :, None] * size[:, None]
+    values, axes = np.linalg.eigh(np.nan_to_num(matrices / size, posinf=0, neginf=0))
+    return matrices - 2 * size * ((axes * np.minimum(values, 0)[:, None]) @ turned(axes))

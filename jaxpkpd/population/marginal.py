@@ -165,6 +165,8 @@ def _first_order(conditional: Conditional, subjects: np.ndarray, visit: Visit, f
     m = times(factor, z)
     slopes = _by_differences(conditional, subjects, visit, reach @ turned(factor) + m[:, :, None] * m[:, None])
     value = visit.found.value + (np.linalg.slogdet(precision)[1] + (g * m).sum(axis=1)) / 2
+    # Far from the data the two terms cancel to rounding, which must not pass for a good fit.
+    value = np.where(visit.found.value > 1e6, np.maximum(value, 1e-6 * visit.found.value), value)
     by_factor = (g + times(fisher, m))[:, :, None] * z[:, None] + fisher @ reach
     return value, g + slopes.by_log_det + times(slopes.hessian, m), by_factor, slopes.by_sd
 

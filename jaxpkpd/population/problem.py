@@ -22,7 +22,7 @@ from ..model.parameter import Parameter
 from ..objective.continuous import HALF_LOG_2PI, Continuous
 from ..objective.likelihood import Likelihood, Problem
 from ..objective.observation import Observation
-from ..objective.space import Space
+from ..objective.space import LOG, Space
 from .settings import Settings
 from .variability import Block, Cells, spans
 
@@ -120,6 +120,14 @@ class Population:
     def is_error(self) -> np.ndarray:
         """For each typical value, whether it belongs to an observation model."""
         return self.owners[: self.typical] >= len(self.study.parts.skeleton.places)
+
+    @property
+    def is_sd(self) -> np.ndarray:
+        """For each entry of θ, whether it is the logarithm of an error's SD or of a number on the diagonal of L."""
+        entries = np.arange(len(self.labels))
+        return (self.space.scale == LOG) & (
+            (entries >= self.typical) | np.isin(entries, self.sds[self.sds < self.typical])
+        )
 
     @property
     def can_draw(self) -> bool:

@@ -78,15 +78,15 @@ def _pooled_optima(conditional: Conditional, theta: np.ndarray) -> np.ndarray:
     return np.where(structural, found.theta[kept[1 : 1 + _MOST_TRIED]], theta)
 
 
-def better_start(conditional: Conditional, theta: np.ndarray, misfit: float) -> np.ndarray | None:
-    """A θ whose objective is clearly below that of `theta`, where minus the log-likelihood is `misfit`."""
+def better_start(conditional: Conditional, theta: np.ndarray, value: float) -> np.ndarray | None:
+    """A θ whose objective is clearly below `value`, that of `theta`."""
     population = conditional.population
     if _distance(population, theta, theta) < _APART or not len(starts := _pooled_optima(conditional, theta)):
         return None
     space, cells = population.space, slice(population.typical, None)
     is_diagonal, held = space.scale[cells] != LINEAR, space.held[cells]
     starts[:, cells] = np.where(held, theta[cells], np.where(is_diagonal, np.maximum(theta[cells], np.log(0.3)), 0.0))
-    ceiling = misfit + population.prior_terms(theta[None])[0].sum() - CLEAR_LEAD
+    ceiling = value - CLEAR_LEAD
     descend = dataclasses.replace(Descent.of(conditional), tolerance=0.05, limit=3 * _ITERATIONS, ceiling=ceiling)
     rows = Rows.of(np.ones((len(starts), len(population.data))))
     found = descend(starts, rows, *evaluate(conditional, starts, rows, trial=True))

@@ -17,16 +17,16 @@ from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR
 from ..status import Status, failed
 from .chains import Chains, Draws
-from .conditional import Conditional, Visit, solved, times, turned
+from .conditional import Conditional, Visit, precision_of, solved, times, turned
 from .information import expected_information, on_theta
 from .marginal import Rows, by_sd, find_modes
 from .problem import Population
 
-MAX_ITERATIONS, TOLERANCE = 1000, 0.1  # the tolerance is on the Monte Carlo error, in standard errors
+MAX_ITERATIONS, TOLERANCE = 500, 0.1  # the tolerance is on the Monte Carlo error, in standard errors
 _LEAST_ROWS = 64  # subjects × chains
 _STEPS = 2  # of each chain in an iteration
-_ANNEALED, _WINDOW, _LEAST_AVERAGED, _REFRESH = 15, 15, 30, 5  # iterations
-_GAIN, _LONGEST, _COOLING = 0.6, 0.5, 0.15  # the last two are steps on a log scale
+_WINDOW, _LEAST_AVERAGED, _REFRESH = 10, 25, 5  # iterations
+_GAIN, _LONGEST, _COLLAPSED = 0.6, 0.3, 2.5  # the last two are on a log scale
 _STREAM = 3
 
 
@@ -44,7 +44,7 @@ class State(NamedTuple):
     sums: np.ndarray  # (2, groups, θ): of the Newton steps while averaging, and of their squares
     z: np.ndarray
     fisher: np.ndarray
-    by_sd: np.ndarray
+    bend: np.ndarray  # see `Chains.score`
     scores: np.ndarray  # summed while averaging
     lost: np.ndarray  # each row's status
 
@@ -52,12 +52,14 @@ class State(NamedTuple):
         return self.history[-self.averaged :].mean(axis=0) if self.averaged else self.theta
 
 
-def begin(conditional: Conditional, theta: np.ndarray, rows: Rows) -> State:
-    """The chains start at the subjects' modes."""
-    population, size = conditional.population, theta.shape[1]
+def begin(conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit) -> State:
+    """From a FOCEI fit and its modes. An SD that has collapsed there gets another chance."""
+    population, size, space = conditional.population, theta.shape[1], conditional.population.space
+    lifted = population.is_sd & ~space.held & (theta < space.start - _COLLAPSED)
+    theta = np.where(lifted, space.start - _COLLAPSED, theta)
     chains = population.settings.chains or max(2, math.ceil(_LEAST_ROWS / len(population.data)))
     centre, factor = (it[rows.group] for it in population.centre_and_factor(theta))
-    visit = find_modes(conditional, rows.subject, centre, factor, None, thorough=False)
+    visit = find_modes(conditional, rows.subject, centre, factor, near, thorough=False)
     status, fisher = np.maximum.reduceat(visit.found.status, rows.starts), visit.found.fisher
     fisher = np.where(failed(visit.found.status)[:, None, None], 0.0, fisher)
     scored = centre.shape[1] + len(population.cells.rows)
@@ -69,11 +71,11 @@ def begin(conditional: Conditional, theta: np.ndarray, rows: Rows) -> State:
         status=np.where(failed(status), status, Status.RUNNING),
         information=np.zeros((len(theta), scored, scored)),
         curvature=np.zeros((len(theta), size, size)),
-        size=np.zeros_like(theta),
+        size=np.ones_like(theta),
         sums=np.zeros((2, *theta.shape)),
         z=np.repeat(visit.z[:, None], chains, axis=1),
         fisher=fisher,
-        by_sd=np.zeros((len(fisher), len(population.sds), *fisher.shape[1:])),
+        bend=np.zeros((len(fisher), len(population.sds), *[population.cells.effects] * 2)),
         scores=np.zeros((len(fisher), scored)),
         lost=visit.found.status,
     )
@@ -85,9 +87,10 @@ def _refreshed(state: State, chains: Chains, draws: Draws, rows: Rows, chain: np
     found = Evaluation._make([own.misfit, own.gradient, own.fisher, None, own.collapsed, own.status])
     slopes = by_sd(conditional, rows.subject, Visit(own.z, chains.centre + times(chains.factor, own.z), found, None))
     information = rows.total(expected_information(conditional.population, chains.factor, own.fisher, slopes))
-    forget = 1.0 if state.iteration < _ANNEALED else 1 / (2 + state.averaged / _REFRESH)
+    reach = (factor := chains.factor) @ solved(precision_of(factor, own.fisher))
+    forget = 1 / (2 + state.averaged / _REFRESH) if state.iteration else 1.0
     return state._replace(
-        by_sd=state.by_sd + forget * (slopes - state.by_sd),
+        bend=state.bend + forget * (turned(factor)[:, None] @ slopes @ reach[:, None] - state.bend),
         information=(information := state.information + forget * (information - state.information)),
         curvature=on_theta(chain, information),
     )
@@ -112,16 +115,12 @@ def _moved(state: State, conditional: Conditional, step: np.ndarray, matrix: np.
     longest = np.where(space.scale == LINEAR, np.maximum(_LONGEST * abs(state.theta), 3 * error), _LONGEST)
     step = step * _GAIN / (1 + state.averaged / 10) ** 0.6
     step /= np.maximum((abs(step) / longest).max(axis=1, keepdims=True), 1.0)
-    if state.iteration < _ANNEALED:  # SDs that fall slowly leave the chains room to find their way
-        is_sd = np.arange(step.shape[1]) >= population.typical
-        is_sd[population.sds] = True
-        step = np.where(is_sd & (space.scale != LINEAR), np.minimum(step, _COOLING), step)
     return np.clip(state.theta - step * (state.status == Status.RUNNING)[:, None], space.lower, space.upper)
 
 
 def _is_settled(state: State, matrix: np.ndarray) -> bool:
     """Whether θ has lately gone no further than a random walk with its steps would."""
-    if state.iteration < _ANNEALED + _WINDOW:
+    if state.iteration < _WINDOW + 2:
         return False
     steps = np.diff(state.history[-_WINDOW - 1 :], axis=0)
     walked, drift = (steps * times(matrix, steps)).sum(axis=(0, 2)), steps.sum(axis=0)
@@ -160,20 +159,19 @@ def _iterate(state: State, conditional: Conditional, rows: Rows) -> State:
     settings, rng = population.settings, generator(population.settings.seed, _STREAM, state.iteration)
     state, chains, draws = _simulated(state, conditional, rows)
     chain, scores = population.chain(state.theta), np.zeros_like(state.scores)
-    if state.iteration < _ANNEALED or state.iteration % _REFRESH == 0:
+    if state.iteration % _REFRESH == 0:
         state = _refreshed(state, chains, draws, rows, chain)
     for _ in range(_STEPS):
         draws, stalled = chains.step(draws, rng)
-        scores += chains.score(draws, state.by_sd) / _STEPS
-        conditional.patient |= stalled > 0.01 and state.iteration > _ANNEALED
+        scores += chains.score(draws, state.bend) / _STEPS
+        conditional.patient |= stalled > 0.01
     gradient = times(turned(chain), rows.total(scores))
-    step, matrix = _newton(state if state.iteration else state._replace(size=abs(gradient)), population, gradient)
+    step, matrix = _newton(state, population, gradient)
     theta = _moved(state, conditional, step, matrix)
 
     # The chains follow θ as they would in a linear model, so that they stay at home in their new density.
     centre, factor = (it[rows.group] for it in population.centre_and_factor(theta))
     shift = (centre - chains.centre)[:, None] + draws.z @ turned(factor - chains.factor)
-    forget = 0.5 if state.iteration < _ANNEALED else 0.1
     collapsed = np.logical_or.reduceat(draws.collapsed.all(axis=1), rows.starts)
     averages = bool(state.averaged) or _is_settled(state, matrix)
     state = state._replace(
@@ -182,12 +180,10 @@ def _iterate(state: State, conditional: Conditional, rows: Rows) -> State:
         theta=theta,
         history=np.concatenate([state.history[:-1], state.theta[None], theta[None]]),
         status=np.where(collapsed & (state.status == Status.RUNNING), Status.SD_COLLAPSED, state.status),
-        size=(state.size + abs(gradient)) / 2
-        if state.iteration < _ANNEALED
-        else 0.8 * state.size + 0.2 * abs(gradient),
+        size=0.8 * state.size + 0.2 * abs(gradient),
         sums=state.sums + np.stack([step, step**2]) * averages,
         z=draws.z - shift @ chains.pulled,
-        fisher=state.fisher + forget * (draws.fisher.mean(axis=1) - state.fisher),
+        fisher=state.fisher + 0.1 * (draws.fisher.mean(axis=1) - state.fisher),
         scores=state.scores + scores * averages,
     )
     verdict = Status.RUNNING

@@ -15,16 +15,16 @@ from ..objective.space import LINEAR, Space
 from ..optimise.levenberg import LevenbergMarquardt
 from ..optimise.search import Move, Search, diagonal, plus_diagonal
 from ..status import Status, failed
-from .conditional import Conditional, Found, Visit
+from .conditional import Conditional, Found, Visit, solved, times
 from .marginal import Rows, Shares, evaluate
 from .variability import spans
 
 MAX_ITERATIONS = 500
-_ROUNDS = 4
+_ROUNDS, _HOPS, _EDGE = 8, 5, 2.0
 # The expected information is 0 in some directions that do curve, as where two rates are equal, and along a parameter
 # that has run off. These parts of its diagonal, and of 1 on a log scale, keep such directions from ruling the step.
 _RIDGE, _LEAST = 1e-2, 1e-3
-_PATIENCE, _PROGRESS, _CLOSE = 8, 1e-4, 1e-2  # iterations; a fall in the objective; a decrement
+_PATIENCE, _PROGRESS, _CLOSE = 8, 1e-4, 0.1  # iterations; a fall in the objective; a decrement
 _HOPE = 2.0  # times the decrement: four times the fall that a Newton step promises
 _STALLS = 3  # trials that the solver may give up on before a stiff one is compiled
 
@@ -82,7 +82,9 @@ class Descent:
     @staticmethod
     def of(conditional: Conditional) -> "Descent":
         population = conditional.population
-        tolerance = population.settings.tolerance or min(max(1e-6, 200 * population.precision), _CLOSE)
+        if population.settings.method == "saem":  # which wants only a place to start
+            return Descent(conditional, ~population.space.held, 0.3, 60)
+        tolerance = population.settings.tolerance or min(max(1e-6, 200 * population.precision), 1e-2)
         return Descent(
             conditional, ~population.space.held, tolerance, population.settings.max_iterations or MAX_ITERATIONS
         )
@@ -90,7 +92,8 @@ class Descent:
     def _judge(self, search: Search, values: list[Any]) -> None:
         """Where a subject's mode splits or a lag passes a sample, the objective has a crease, and its slope no root."""
         values.append(value := search.best.value.copy())
-        idle, stuck = (len(values) > n and values[-1 - n] - value < _PROGRESS for n in (_PATIENCE, 2 * _PATIENCE))
+        progress = np.clip(search.decrement / 20, _PROGRESS, 100 * _PROGRESS)
+        idle, stuck = (len(values) > n and values[-1 - n] - value < progress for n in (_PATIENCE, 2 * _PATIENCE))
         done = (search.decrement < self.tolerance) | (idle & (search.decrement < _CLOSE))
         hopeless = stuck | (search.iterations >= self.limit) | (value - _HOPE * search.decrement > self.ceiling)
         running = search.status == Status.RUNNING
@@ -155,13 +158,37 @@ def _revived(conditional: Conditional, theta: np.ndarray, found: Found) -> np.nd
     population, gradient = conditional.population, found.gradient
     space, curvature = population.space, np.diagonal(found.fisher, axis1=1, axis2=2)
     curvature = curvature * (curvature < 100 * _LEAST)  # only the faint ones
-    power = np.where(np.arange(theta.shape[1]) >= population.typical, 2, 1)
-    power[population.sds] = 2
+    power = np.where(population.is_sd, 2, 1)
     with np.errstate(all="ignore"):
         newton = -power * gradient / curvature
-        inwards = (newton * (space.start - theta) > 0) & np.isfinite(newton) & (gradient**2 > _CLOSE * curvature)
+        inwards = (newton * (space.start - theta) > 0) & np.isfinite(newton) & (gradient**2 > 1e-2 * curvature)
         back = np.minimum(np.log1p(abs(newton)) / power, abs(space.start - theta))
     return theta + np.where(inwards & (back > 1) & (space.scale != LINEAR) & ~space.held, np.sign(newton) * back, 0.0)
+
+
+def _hopped(conditional: Conditional, theta: np.ndarray, rows: Rows, found: Found, shares: Shares) -> np.ndarray:
+    """θ after a few steps that heed only the slope. A descent cannot pass where the objective jumps upwards."""
+    population, space = conditional.population, conditional.population.space
+    for _ in range(_HOPS):
+        _, pull, prior = population.prior_terms(theta)
+        gradient, matrix = (found.gradient + pull) * ~space.held, (found.fisher + prior) * np.outer(*[~space.held] * 2)
+        extra = 0.1 * np.diagonal(matrix, axis1=1, axis2=2) + np.where(space.scale == LINEAR, 1e-300, 1 + abs(gradient))
+        step = np.nan_to_num(times(solved(matrix + np.eye(len(space.held)) * extra[:, None]), gradient))
+        trial = np.clip(theta - 0.7 * step, space.lower, space.upper)
+        found, shares = evaluate(conditional, trial, rows, shares.visit, thorough=True, trial=True)
+        theta = np.where(failed(found.status)[:, None], theta, trial)
+    return theta
+
+
+def _next_starts(conditional: Conditional, best: Estimate, rows: Rows) -> tuple[np.ndarray, np.ndarray, Shares]:
+    """Where each group should start again; whether one of its subjects has found a better mode; and the modes."""
+    found, shares = evaluate(conditional, best.theta, rows, best.shares.visit, thorough=True)
+    jumped = rows.total(1.0 * (shares.visit.joint() < best.shares.visit.joint() - 1e-3)) > 0
+    theta = _revived(conditional, _mirrored(conditional, best.theta), found)
+    if len(stuck := np.flatnonzero((best.status != Status.OK) & (theta == best.theta).all(axis=1))):
+        own, kept = rows.within(stuck)
+        theta[stuck] = _hopped(conditional, theta[stuck], own, take(found, stuck), take(shares, kept))
+    return theta, jumped, shares
 
 
 def search(conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit | None, watch: Watcher) -> Estimate:
@@ -173,22 +200,17 @@ def search(conditional: Conditional, theta: np.ndarray, rows: Rows, near: Visit 
         if not len(groups):
             break
         active, kept = rows.within(groups)
-        before, known = best.theta[groups], take(best.shares.visit, kept)
-        found, shares = evaluate(conditional, before, active, known, thorough=True)
-        jumped = active.total(1.0 * (shares.visit.joint() < known.joint() - 1e-3)) > 0
-        theta = _revived(conditional, _mirrored(conditional, before), found)
-        if (moved := (theta != before).any(axis=1)).any():
-            found, shares = evaluate(conditional, theta, active, shares.visit)
-        if not len(again := np.flatnonzero((jumped | moved | (best.status[groups] != 0)) & (found.status == 0))):
+        before = Estimate._make([*take(best[:-1], groups), take(best.shares, kept)])
+        theta, jumped, shares = _next_starts(conditional, before, active)
+        if not len(again := np.flatnonzero(jumped | (theta != before.theta).any(axis=1))):
             break
         (active, positions), groups = active.within(again), groups[again]
-        after = descend(
-            theta[again], active, take(found, again), take(shares, positions), functools.partial(watch, groups)
-        )
+        start = evaluate(conditional, theta[again], active, take(shares.visit, positions))
+        after = descend(theta[again], active, *start, functools.partial(watch, groups))
         best.iterations[groups] += after.iterations
-        # A better mode stands even if it raises the objective. Any other new round must earn its place.
-        change = after.found.value - best.found.value[groups]
-        wins = np.flatnonzero((jumped[again] | (change < _PROGRESS)) & ~failed(after.status))
+        # A better mode stands even if it raises the objective, and a true minimum counts for more than a jump's edge.
+        change, settles = after.found.value - best.found.value[groups], after.status < best.status[groups]
+        wins = np.flatnonzero((jumped[again] | (change < np.where(settles, _EDGE, _PROGRESS))) & ~failed(after.status))
         won = active.within(wins)[1]
         put(best[:4], groups[wins], take(after[:4], wins))
         put(best.shares, kept[positions][won], take(after.shares, won))

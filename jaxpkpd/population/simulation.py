@@ -11,16 +11,17 @@ from ..errors import InputError
 from ..individual.resampling import Replicate
 from ..individual.simulate import Simulation, simulate
 from ..individual.virtual import generator, random_keys
+from ..model.base import Model
 from ..model.parameter import Parameter, take_apart, with_parameters, with_values
 from ..objective.likelihood import Likelihood
 from ..objective.observation import Observation
 from ..objective.space import LINEAR
 from .conditional import Conditional, times
-from .occasions import effect_name, numbered, with_occasions
+from .occasions import WithOccasions, effect_name, numbered, with_occasions
 from .problem import Population
 from .variability import spans
 
-_NEW_SUBJECTS, _REPLICATES = 6, 7  # streams
+_NEW_SUBJECTS, _REPLICATES, _OCCASIONS = 6, 7, 10  # streams
 _NUMBERS = 2**21  # in one pass
 
 
@@ -87,15 +88,25 @@ def new_subjects(
     observe = {name: model_at(population, points, it, name) for name, it in population.observe.items()}
     if not settings.omega_occasion:
         return model, data, observe
-    data, counts = numbered(data, population.occasion_column(data))
+    cells, blocks = population.space.natural(theta)[0], population.blocks
+    factors = [
+        (it.names, it.unpacked(cells[span]))
+        for it, span in zip(blocks, spans(blocks, population.typical))
+        if it.by_occasion
+    ]
+    return *with_random_occasions(model, data, population.occasion_column(data), factors, seed), observe
+
+
+def with_random_occasions(model: Model, data: Data, column: str | None, factors: Any, seed: Any) -> tuple[Model, Data]:
+    """Effects for every occasion of every subject. `factors` has each block's names and its Cholesky factor."""
+    (data, counts), rng = numbered(data, column), generator(seed, _OCCASIONS)
     effects: dict[str, Any] = {}
-    cells = population.space.natural(theta)[0]
-    for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
-        for k in range(counts.max() if block.by_occasion else 0):
-            drawn = rng.standard_normal((len(data), len(block.names))) @ block.unpacked(cells[span]).T
-            effects |= {effect_name(name, k): Parameter(it, per_subject=True) for name, it in zip(block.names, drawn.T)}
-    shifted = with_occasions(population.model, 1, list(settings.omega_occasion))
-    return type(shifted)(model, effects, shifted.shifted), data, observe
+    for names, factor in factors:
+        for k in range(counts.max()):
+            drawn = rng.standard_normal((len(data), len(names))) @ factor.T
+            effects |= {effect_name(name, k): Parameter(it, per_subject=True) for name, it in zip(names, drawn.T)}
+    shifted = with_occasions(model, 1, [name for names, _ in factors for name in names]).shifted
+    return WithOccasions(model, effects, shifted), data
 
 
 def simulate_new(

@@ -82,9 +82,7 @@ def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray,
     status = np.where(faint & (status == Status.OK), np.where(vanishes, Status.RUNS_TO_ZERO, Status.RUNS_AWAY), status)
     if settings.information == "none":
         return inverse * np.nan, status, notes
-    # SAEM has no objective to differentiate, so like other programs it takes the linearised model's information.
-    linearised = settings.method == "saem" and settings.information == "sandwich" and not population.second_order
-    if settings.information != "expected" and not linearised:
+    if settings.information != "expected":  # SAEM has no objective to differentiate, so FOCEI's stands in
         held = space.held | faint | np.isin(status, (Status.AT_LOWER_BOUND, Status.AT_UPPER_BOUND))
         hessian = _hessian(conditional, solution, np.flatnonzero(~held), 1 / np.sqrt(np.diagonal(information)))
         for left_out in (held, held | np.isin(status, _RUN_OFF), held | (status != Status.OK)):

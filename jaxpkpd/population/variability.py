@@ -6,36 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, ModelError, listed, suggest
-
-
-def _correlations(names: Sequence[str], given: Any) -> np.ndarray:
-    """From one number for all pairs, or the lower triangle row by row, without the diagonal."""
-    matrix, below, about = np.eye(len(names)), np.tril_indices(len(names), -1), f"the block of {listed(names)}"
-    try:
-        matrix[below] = matrix.T[below] = np.asarray(given, float)
-    except (TypeError, ValueError):
-        raise InputError(f"{about} needs one correlation, or {len(below[0])} for its lower triangle") from None
-    if not (np.isfinite(matrix).all() and np.linalg.eigvalsh(matrix).min() > 1e-14):
-        raise InputError(f"{about} cannot have these correlations: their matrix is not positive definite")
-    return matrix
-
-
-def _groups(correlated: Any) -> list[tuple[list[str], Any]]:
-    """Each block's names and its correlations."""
-    if not isinstance(correlated, list | tuple) or any(isinstance(it, str) for it in correlated):
-        correlated = [correlated]  # one block, without the outer list
-    groups = []
-    for it in correlated:
-        table = dict(it) if isinstance(it, Mapping) else {"parameters": it}
-        names, correlation = table.pop("parameters", None), table.pop("correlation", 0.0)
-        if table or not isinstance(names, list | tuple) or len(names) < 2 or not all(type(it) is str for it in names):
-            raise InputError(
-                'a correlated block is a list of at least two names, as in [["CL", "V"]], '
-                f"or a table of parameters and correlation; not {it!r}"
-            )
-        groups.append((list(names), correlation))
-    return groups
+from ..errors import ModelError, listed
+from ..model.correlations import correlated_groups
 
 
 class Block(NamedTuple):
@@ -77,18 +49,12 @@ class Effect(NamedTuple):
 
 def blocks_of(effects: Mapping[str, Effect], correlated: Any, fixed: Sequence[str], by_occasion: bool) -> list[Block]:
     """The blocks in `correlated`, and one for each other effect, in the order of `effects`."""
-    given = _groups(correlated)
-    named = [name for names, _ in given for name in names]
-    for name in named:
-        if name not in effects:
-            lacks = "does not vary between occasions" if by_occasion else "is no parameter with an omega"
-            raise ModelError(f'"{name}" is in a correlated block, but {lacks}{suggest(name, effects)}')
-        if named.count(name) > 1:
-            raise ModelError(f"{name} is named twice in the correlated blocks; it can be in only one")
-    blocks = []
-    for names, correlation in (*given, *(([name], 0.0) for name in effects if name not in named)):
+    lacks = "does not vary between occasions" if by_occasion else "is no parameter with an omega"
+    given, blocks = correlated_groups(correlated, effects, lacks), []
+    named = {name for names, _ in given for name in names}
+    for names, correlations in (*given, *(([name], np.ones((1, 1))) for name in effects if name not in named)):
         sds, units, entries = (np.array(column) for column in zip(*(effects[name] for name in names)))
-        factor = (sds / units)[:, None] * np.linalg.cholesky(_correlations(names, correlation))
+        factor = (sds / units)[:, None] * np.linalg.cholesky(correlations)
         block = Block(tuple(names), by_occasion, entries.T, units, factor, False)
         held = [label in fixed for label in block.labels() if label.startswith("omega")]
         if any(held) != all(held):
