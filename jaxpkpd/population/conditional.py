@@ -48,7 +48,7 @@ class _Visit:
     def __call__(self, problem: Problem, centre: Array, factor: Array, z: Array, searches: Array) -> Visit:
         size = len(z)
         optimiser = LevenbergMarquardt(
-            max_iterations=100, tolerance=max(self.likelihood.program.way.precision / 10, 1e-10)
+            max_iterations=100, damping=1e-3, tolerance=max(self.likelihood.program.way.precision / 10, 1e-10)
         )
         # As on a log scale, a step is kept within 2: here, SDs of the population.
         space = Space(np.full(size, LOG), 1.0, None, None, -np.inf, np.inf, None, None, None, None)
@@ -72,9 +72,7 @@ class _Visit:
             new = lax.cond(searches > 0, onwards, stop)
             return new, select(new.accepted | (search.iterations == 0), found, best)
 
-        search = optimiser.start(z, with_fisher=True)
-        search = search._replace(memory=search.memory._replace(damping=jnp.float64(1e-3)))  # most starts are close
-        carry = search, optimiser.start(centre, with_fisher=True).best
+        carry = optimiser.start(z, with_fisher=True), optimiser.start(centre, with_fisher=True).best
         search, best = lax.while_loop(lambda carry: carry[0].status == Status.RUNNING, step, carry)
         gave_up = search.out_of_steps & (search.status != Status.OK)
         status = jnp.where(gave_up, np.int32(Status.TOO_MANY_STEPS), best.status)
@@ -154,7 +152,9 @@ class Conditional:
         """`kind(likelihood)` for each row. Its results end with whether the solver gave up."""
         (first, *others), resident = self.functions(kind), self.population.subjects
         results = resident.map(first, subjects, *args, option=option)
-        for position, function in enumerate(others[: max(self.used.max(), self.patient)] if trial else others, 1):
+        for position, function in enumerate(
+            others[: max(int(self.used.max()), int(self.patient))] if trial else others, 1
+        ):
             if not len(rows := np.flatnonzero(results[-1])):
                 break
             put(results, rows, resident.map(function, subjects[rows], *take(args, rows), option=option))

@@ -1,5 +1,6 @@
 """The exact marginal likelihood, by importance sampling."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,25 @@ from .conditional import Conditional, Visit, precision_of, solved, turned
 
 _STREAM = 5
 _DF, _FROM_PRIOR = 6.0, 0.05  # heavy tails and some draws from the prior keep the weights bounded
-_MOST_DRAWS, _LEAST_DRAWS, _ALL_DRAWS = 2000, 400, 400_000  # for a subject, and for all together
-_ROWS = 2**14
+_MOST_DRAWS, _LEAST_DRAWS, _ALL_DRAWS = 2048, 512, 400_000  # for a subject, and for all together
+_ROWS, _SHIFTS = 2**14, 4
 _UNEVEN = 4.0  # the weights' variance, relative to their mean squared
+
+
+@functools.cache
+def _chi_squared() -> tuple[np.ndarray, np.ndarray]:
+    """Its distribution function and its values, to interpolate: the exact inverse takes longer than a solve."""
+    values = np.geomspace(1e-3, 80, 2000)
+    return special.chdtr(_DF, values), values
+
+
+def _evenly(rng: np.random.Generator, count: int, length: int, size: int) -> np.ndarray:
+    """(count, shifts, 1, length, size) points in the unit cube: a Kronecker sequence, shifted at random."""
+    root = 2.0
+    for _ in range(40):  # the root of x^(size + 1) = x + 1, whose powers fill the cube most evenly
+        root = (1 + root) ** (1 / (size + 1))
+    sequence = np.outer(np.arange(length), root ** -np.arange(1.0, size + 1))
+    return np.clip((sequence + rng.random((count, _SHIFTS, 1, 1, size))) % 1, 1e-12, 1 - 1e-12)
 
 
 def _weighted(
@@ -24,13 +41,14 @@ def _weighted(
     rng: np.random.Generator,
     draws: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(subjects, draws) values of z, in mirrored pairs, and the logarithms of their weights."""
-    (mean, covariance), size, plain = proposal, factor.shape[-1], 2 * round(_FROM_PRIOR * draws / 2)
-    root, noise = np.linalg.cholesky(covariance), rng.standard_normal((len(subjects), draws // 2, size))
-    stretch = np.sqrt(_DF / rng.chisquare(_DF, (len(subjects), draws // 2, 1)))
-    noise = np.stack([noise, -noise], axis=2).reshape(len(subjects), -1, size)
-    z = mean[:, None] + (noise * stretch.repeat(2, axis=1)) @ turned(root)
-    z[:, :plain] = noise[:, :plain]
+    """(subjects, draws) values of z, in `_SHIFTS` independent sets, and the logarithms of their weights."""
+    (mean, covariance), size, length = proposal, factor.shape[-1], draws // (2 * _SHIFTS)
+    root, spread = np.linalg.cholesky(covariance), _evenly(rng, len(subjects), length, size + 1)
+    stretch = np.sqrt(_DF / np.interp(spread[..., :1], *_chi_squared()))
+    noise = special.ndtri(spread[..., 1:]) * np.array([1, -1])[:, None, None]
+    z = mean[:, None] + (noise * stretch).reshape(len(subjects), draws, size) @ turned(root)
+    is_plain = np.arange(draws) % length < round(_FROM_PRIOR * length)
+    z[:, is_plain], plain = noise.reshape(z.shape)[:, is_plain], np.count_nonzero(is_plain)
     distance = (((z - mean[:, None]) @ turned(solved(root))) ** 2).sum(axis=-1)
     log_t = special.gammaln((_DF + size) / 2) - special.gammaln(_DF / 2) - size / 2 * np.log(_DF * np.pi)
     log_t = log_t - np.linalg.slogdet(root)[1][:, None] - (_DF + size) / 2 * np.log1p(distance / _DF)
@@ -53,13 +71,13 @@ def _adapted(proposal: tuple, z: np.ndarray, log_weights: np.ndarray) -> tuple[n
 def _slab(
     conditional: Conditional, subjects: np.ndarray, centre: Any, factor: Any, proposal: tuple, rng: Any, draws: int
 ) -> tuple[np.ndarray, ...]:
-    """The estimates, their variances, and a proposal adapted to them."""
+    """The estimates; their variances, as found and as independent draws would have them; and an adapted proposal."""
     z, log_weights = _weighted(conditional, subjects, centre[subjects], factor[subjects], proposal, rng, draws)
-    pairs = special.softmax(log_weights, axis=1).reshape(len(subjects), -1, 2).sum(axis=2)
-    variances = np.maximum((pairs**2).sum(axis=1) - 2 / draws, 0)
+    weights = special.softmax(log_weights, axis=1)
+    variances = _SHIFTS * weights.reshape(len(subjects), _SHIFTS, -1).sum(axis=2).var(axis=1, ddof=1)
     # The logarithm of a mean is too small by half its variance.
     values = np.log(draws) - special.logsumexp(log_weights, axis=1) - variances / 2
-    return values, variances, *_adapted(proposal, z, log_weights)
+    return values, variances, (weights**2).sum(axis=1) - 1 / draws, *_adapted(proposal, z, log_weights)
 
 
 @np.errstate(all="ignore")
@@ -73,14 +91,15 @@ def sampled_likelihood(
     """
     population, count = conditional.population, len(centre)
     rng, pending = generator(population.settings.seed, _STREAM), np.arange(count)
-    usual = 8 * (min(max(_ALL_DRAWS // count, _LEAST_DRAWS), _MOST_DRAWS) // 8)
+    usual = int(np.clip(_ALL_DRAWS // count, _LEAST_DRAWS, _MOST_DRAWS))
+    usual = 32 * (max(usual, _ALL_DRAWS // max(int(population.study.counts.sum()), 10)) // 32)  # more in a tiny study
     mean, covariance = modes.z.copy(), 1.5 * solved(precision_of(factor, modes.found.fisher))
-    values, variances = np.zeros(count), np.zeros(count)
+    values, variances, bounds = np.zeros((3, count))
     for draws in (usual // 4, usual, usual, 2 * usual, 4 * usual, 16 * usual):
         size = max(1, _ROWS * 32 // max(32, population.data.time.shape[1]) // draws)
         for rows in np.split(pending, range(size, len(pending), size)):
             found = _slab(conditional, rows, centre, factor, (mean[rows], covariance[rows]), rng, draws)
-            values[rows], variances[rows], mean[rows], covariance[rows] = found
-        if draws >= usual and not len(pending := np.flatnonzero(variances > _UNEVEN / usual)):
+            values[rows], variances[rows], bounds[rows], mean[rows], covariance[rows] = found
+        if draws >= usual and not len(pending := np.flatnonzero(bounds > _UNEVEN / usual)):
             break
     return values, variances

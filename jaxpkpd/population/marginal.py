@@ -98,7 +98,9 @@ def _by_differences(conditional: Conditional, subjects: np.ndarray, visit: Visit
     hessian = (gradient[:, 0] - gradient[:, 1]) / (2 * steps[..., None])
     up, down = np.einsum("rskij,rij->srk", fisher, weights) / 2
     # F jumps where a lag passes a sample. That is no slope, so the side without the jump stands for both.
-    change = np.where(abs(up + down) < _JUMP, (up - down) / 2, np.where(abs(up) < abs(down), up, -down))
+    change = np.where(
+        abs(up + down) < _JUMP + 0.3 * abs(up - down), (up - down) / 2, np.where(abs(up) < abs(down), up, -down)
+    )
     by_sd = (fisher[:, 0, sds] - fisher[:, 1, sds]) / (2 * steps[:, sds, None, None])
     return _Slopes((hessian + turned(hessian)) / 2, change / steps, by_sd)
 

@@ -158,11 +158,11 @@ def _revived(conditional: Conditional, theta: np.ndarray, found: Found) -> np.nd
     population, gradient = conditional.population, found.gradient
     space, curvature = population.space, np.diagonal(found.fisher, axis1=1, axis2=2)
     curvature = curvature * (curvature < 100 * _LEAST)  # only the faint ones
-    power = np.where(population.is_sd, 2, 1)
+    power, reach = np.where(population.is_sd, 2, 1), np.where(population.is_sd, space.upper, space.start) - theta
     with np.errstate(all="ignore"):
         newton = -power * gradient / curvature
-        inwards = (newton * (space.start - theta) > 0) & np.isfinite(newton) & (gradient**2 > 1e-2 * curvature)
-        back = np.minimum(np.log1p(abs(newton)) / power, abs(space.start - theta))
+        inwards = (newton * reach > 0) & np.isfinite(newton) & (gradient**2 > 1e-2 * curvature)
+        back = np.minimum(np.log1p(abs(newton)) / power, abs(reach))
     return theta + np.where(inwards & (back > 1) & (space.scale != LINEAR) & ~space.held, np.sign(newton) * back, 0.0)
 
 
