@@ -43,6 +43,11 @@ class Assays:
         return np.diff(self.edges)
 
     @functools.cached_property
+    def is_even(self) -> bool:
+        """Whether all curves have the same number of rows."""
+        return bool(self.count.min() == self.count.max())
+
+    @functools.cached_property
     def observations(self) -> np.ndarray:
         return self.count.astype(float) if self.total is None else self.sum(self.total)
 
@@ -60,6 +65,8 @@ class Assays:
         return np.repeat(values, self.count, axis=0)
 
     def sum(self, values: np.ndarray) -> np.ndarray:
+        if self.is_even:  # several times as fast
+            return values.reshape(len(self), -1).astype(float, copy=False) @ np.ones(self.count[0])
         return np.add.reduceat(values, self.edges[:-1], dtype=float)
 
     def max(self, values: np.ndarray, where: Any = None) -> np.ndarray:
@@ -159,7 +166,7 @@ class Assays:
     def points(self) -> Points:
         """As arguments for the driver."""
         count, width = self.count, self.count.max()
-        present = None if count.min() == width else np.arange(width) < count[:, None]
+        present = None if self.is_even else np.arange(width) < count[:, None]
 
         def padded(values: np.ndarray) -> Padded:
             if present is None:

@@ -110,6 +110,8 @@ class Curve:
     def offset_at(self, effect: Any, sign: Any) -> np.ndarray:
         """The η at which F has come this share of the way from its zero-dose end to the other."""
         of_height, quantile = np.where(sign > 0, effect, 1 - np.asarray(effect)), self.link.quantile
+        if not self.hand:
+            return quantile(of_height)
         return np.where(sign * self.hand < 0, -quantile(1 - of_height), quantile(of_height))
 
     def anchored(self, sign: np.ndarray, effect: float = 0.5) -> Anchor:

@@ -45,9 +45,13 @@ class Row(NamedTuple):
         return self._replace(lower=np.where(where, lower, self.lower), upper=np.where(where, upper, self.upper))
 
     def without_errors(self, where: Any) -> "Row":
+        if not np.any(where):
+            return self
         return self.with_limits(np.nan, np.nan, where=where)._replace(se=np.where(where, np.nan, self.se))
 
     def without(self, where: Any) -> "Row":
+        if not np.any(where):
+            return self
         return self.without_errors(where)._replace(estimate=np.where(where, np.nan, self.estimate))
 
     def found(self, cases: dict[Finding, Any]) -> "Row":

@@ -15,6 +15,10 @@ from .profile import can_profile
 from .rows import Row, Rows, effect_name
 
 
+def _texts(labels: Any, positions: np.ndarray) -> Any:
+    return pd.array(labels, "str").take(positions)
+
+
 def in_words(analysis: Analysis, findings: np.ndarray, curves: np.ndarray) -> Any:
     """The message of each finding, with the doses around a step. `curves` says whose each is."""
     words, codes = [MESSAGES[it] for it in Finding], findings.astype(np.int32)
@@ -23,7 +27,7 @@ def in_words(analysis: Analysis, findings: np.ndarray, curves: np.ndarray) -> An
         position, distinct = pd.MultiIndex.from_arrays([findings[at], low, high]).factorize()
         codes[at] = len(words) + position
         words += [MESSAGES[finding].format(between(a, b, analysis.curve.log_dose)) for finding, a, b in distinct]
-    return pd.array(words, "str").take(codes)
+    return _texts(words, codes)
 
 
 def long_table(analysis: Analysis, rows: dict[Any, Row], key: str = "parameter") -> pd.DataFrame:
@@ -32,13 +36,12 @@ def long_table(analysis: Analysis, rows: dict[Any, Row], key: str = "parameter")
     shared = np.array([row.is_shared for row in rows.values()])
     shown = np.column_stack([np.broadcast_to(row.shown, count) & (not row.is_shared) for row in rows.values()])
     cells = np.append(leader * len(rows) + np.flatnonzero(shared), np.flatnonzero(shown))
-    curves, which = np.divmod(cells, len(rows))
-    columns = {
-        "id": pd.array(np.append(analysis.ids, ""), "str").take(np.where(shared[which], count, curves)),
-        key: pd.array(list(rows), "str").take(which),
-    }
+    curves = cells // len(rows)
+    which, owners = cells - curves * len(rows), np.r_[np.full(shared.sum(), count), curves[shared.sum() :]]
+    columns = {"id": _texts(np.append(analysis.ids, ""), owners), key: _texts(list(rows), which)}
     for field in Row._fields[:5]:
-        columns[field] = np.column_stack([getattr(row, field) for row in rows.values()]).ravel()[cells]
+        values = np.stack([getattr(row, field) for row in rows.values()]).T.ravel()
+        columns[field] = values if shown.all() else values[cells]
     columns["status"] = in_words(analysis, columns.pop("finding"), curves)
     return pd.DataFrame(columns, copy=False)
 
@@ -113,7 +116,7 @@ def predictions(analysis: Analysis) -> pd.DataFrame:
         [curve.response(*at_rows(part, curve, setup))[0] for _, part, setup in analysis.batches()]
     )
     observed = assays.y if assays.total is None else assays.y / assays.total
-    columns = {"id": pd.array(analysis.ids, "str").take(assays.spread(np.arange(len(assays)))), "dose": experiment.dose}
+    columns = {"id": _texts(analysis.ids, assays.spread(np.arange(len(assays)))), "dose": experiment.dose}
     columns |= {"total": assays.total} if experiment.kind == "counts" else {}
     table = pd.DataFrame(columns | {"observed": observed, "predicted": predicted, "residual": observed - predicted})
     table = table if experiment.order is None else table.take(np.argsort(experiment.order))
