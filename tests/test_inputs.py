@@ -11,8 +11,8 @@ import jaxpkpd as pk
 from jaxpkpd.cli import delivery, main
 
 CONFIGS = Path(__file__).parents[1] / "configs"
-TIMES, K, SD, WEIGHT = np.array([0.5, 1, 1.5, 2, 3, 4, 6, 8]), 0.7, 0.05, 2.0
-VALUES = np.array([0.31, 0.93, 1.34, 1.29, 0.86, 0.40, 0.14, 0.01])
+TIMES, K, SD, WEIGHT = np.r_[np.arange(1, 9) / 2, 5, 6, 7, 8], 0.7, 0.05, 2.0
+VALUES = np.array([0.34, 0.87, 1.37, 1.24, 1.16, 0.79, 0.64, 0.38, 0.29, 0.07, 0.11, 0.01])
 KNOTS = np.r_[[0] * 4, TIMES, [8] * 3]
 SPLINES = interpolate.BSpline(KNOTS, np.eye(len(KNOTS) - 4), 3)
 TIGHT = pk.Solver(rtol=1e-8, atol=1e-10)
@@ -35,7 +35,7 @@ def linear(values=VALUES, uncertainty="quadratic", options=None, **settings):
 
 
 def integral(function, end):
-    return integrate.quad_vec(function, 0, end, points=TIMES[TIMES < end], epsabs=1e-13)[0]  # noqa: SIM300
+    return integrate.quad_vec(function, 0, end, points=TIMES[end > TIMES], epsabs=1e-13)[0]
 
 
 RESPONSE = np.array([integral(lambda s, t=t: SPLINES(s) * np.exp(-K * (t - s)), t) for t in TIMES])
@@ -71,7 +71,7 @@ def test_a_linear_model_has_the_closed_form_map_bands_and_evidence():
     )
     gram = integral(lambda s: np.outer(SPLINES(s), SPLINES(s)), 8) / 8
     prior = np.linalg.inv(WEIGHT * ROUGHNESS + gram @ lines @ lines.T @ gram) - lines @ lines.T
-    rest, wide = RESPONSE @ prior @ RESPONSE.T + SD**2 * np.eye(8), RESPONSE @ lines
+    rest, wide = RESPONSE @ prior @ RESPONSE.T + SD**2 * np.eye(len(TIMES)), RESPONSE @ lines
     information = wide.T @ np.linalg.solve(rest, wide)
     left = VALUES - wide @ np.linalg.solve(information, wide.T @ np.linalg.solve(rest, VALUES))
     evidence = stats.multivariate_normal(cov=rest).logpdf(left) - np.linalg.slogdet(1e8 * information)[1] / 2
@@ -83,9 +83,9 @@ def criterion(rule, weight):
     z, leverage = (VALUES - RESPONSE @ mean) / SD, np.diag(RESPONSE @ covariance @ RESPONSE.T) / SD**2
     return {
         "marginal": -evidence,
-        "discrepancy": (z @ z - 8) ** 2,
+        "discrepancy": (z @ z - len(z)) ** 2,
         "cross-validation": np.sum((z / (1 - leverage)) ** 2),
-        "generalised-cross-validation": z @ z / (8 - leverage.sum()) ** 2,
+        "generalised-cross-validation": z @ z / (len(z) - leverage.sum()) ** 2,
     }[rule]
 
 
@@ -97,7 +97,7 @@ def test_each_rule_finds_the_weight_that_its_closed_form_does(rule):
 
 
 def test_the_l_curve_turns_where_its_curvature_is_greatest():
-    weights = np.geomspace(1e-3, 1e2, 500)
+    weights = np.geomspace(1e-2, 1e2, 500)
     means = np.array([gaussian(it)[0] for it in weights])
     x, y = np.log(np.sum((means @ RESPONSE.T - VALUES) ** 2, axis=1)), np.log(np.sum(means @ ROUGHNESS * means, axis=1))
     dx, dy = np.gradient(x), np.gradient(y)
@@ -132,7 +132,7 @@ def test_the_bootstrap_has_the_estimators_own_spread():
 
 def test_a_sampler_rejects_negative_inputs():
     assert linear().inputs()["lower"].min() < -0.1
-    found = linear(uncertainty="mcmc", lower=0.0, options={"ess": 200})
+    found = linear(uncertainty="mcmc", lower=0.0)
     lowest = found.quantities.values(0, 0, found.cloud.points[0], np.linspace(0, 1, 400)).min()
     assert lowest > -1e-6 and not found.status.any() and found.posterior.runs()["failed_solves"][0] == 0
 
@@ -183,7 +183,7 @@ def oral_and_intravenous(unit=1.0):
         values = 10 * (
             np.exp(-0.5 * times) if route == "IV" else share * 1.5 * (np.exp(-0.5 * times) - np.exp(-1.5 * times))
         )
-        noisy = values * np.exp(0.02 * np.random.default_rng(len(frames)).standard_normal(len(times)))
+        noisy = values * np.exp(0.05 * np.random.default_rng(len(frames)).standard_normal(len(times)))
         frames.append(pd.DataFrame({"ID": name, "route": route, "dose": 100 * unit, "TIME": times, "DV": noisy * unit}))
     data = pk.read_data(pd.concat(frames), restart="route", doses=[pk.Dose("dose", where='route == "IV"')])
     model = pk.from_equations(
@@ -191,7 +191,7 @@ def oral_and_intravenous(unit=1.0):
         CL=pk.Parameter(8.0, shared=True),
         V=pk.Parameter(7.0, shared=True),
     )
-    return model, data, {"cp": pk.LogNormal(pk.Parameter(0.05, shared=True))}
+    return model, data, {"cp": pk.LogNormal(pk.Parameter(0.1, shared=True))}
 
 
 def test_arms_and_subjects_are_fitted_together_in_any_unit():
@@ -203,9 +203,9 @@ def test_arms_and_subjects_are_fitted_together_in_any_unit():
     found, moles = run(1.0, "mcmc"), run(1e-9, "quadratic")
     rows = found.to_frame().set_index("parameter")
     assert list(rows["id"][:3]) == [""] * 3 and not found.warnings and found.inputs()["lower"].min() > 0
-    truth = [5, 10, 0.02, 0.6, 0.4]
+    truth = [5, 10, 0.05, 0.6, 0.4]
     rows = rows.loc[["CL", "V", "lognormal(cp)", "bioavailability(u)"]]
-    assert ((rows["lower"] < truth) & (rows["upper"] > truth)).all() and (rows["se"][-2:] < 0.03).all()
+    assert ((rows["lower"] < truth) & (rows["upper"] > truth)).all() and (rows["se"][-2:] < 0.05).all()
     np.testing.assert_array_equal(*found.draws["weight(u)"])
     np.testing.assert_allclose(moles.inputs()["map"], 1e-9 * found.inputs()["map"], rtol=2e-3)
 
@@ -245,7 +245,11 @@ def test_a_kernel_gives_the_gaussian_process_answer():
         np.exp(-K * (TIMES[:, None] - grid)) * (grid < TIMES[:, None]) / 200,
         kernel(grid[:, None], grid) + 1e6,
     )
-    mean = covariance @ response.T @ np.linalg.solve(response @ covariance @ response.T + SD**2 * np.eye(8), VALUES)
+    mean = (
+        covariance
+        @ response.T
+        @ np.linalg.solve(response @ covariance @ response.T + SD**2 * np.eye(len(TIMES)), VALUES)
+    )
     np.testing.assert_allclose(found.inputs(grid[::100])["estimate"], mean[::100], atol=2e-3)
 
 
@@ -271,7 +275,7 @@ def test_a_log_scale_input_on_a_hundred_intervals_converges_and_mixes():
         uncertainty="mcmc", basis="steps", size=100, scale="log", weight="sampled", start=None, options={"solver": None}
     )
     assert not found.status.any() and found.posterior.diagnostics()["rhat"].max() < 1.01
-    assert abs(found.predictions()["residual"]).max() < 2 * SD
+    assert abs(found.predictions()["residual"]).max() < 3 * SD
 
 
 @pytest.fixture

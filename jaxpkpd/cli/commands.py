@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..config.load import Config, load
+from ..errors import InputError
 from ..individual.fit import fit
 from ..individual.profile import profile
 from ..individual.resampling import bootstrap
@@ -16,15 +17,25 @@ from ..model.parameter import take_apart
 from ..status import failed
 from .delivery import Outcome, deliver
 
+_HIERARCHY = ("correlated", "occasion", "omega_occasion", "correlated_occasion", "fixed", "starts", "priors")
 _MOST_DRAWS_UNASKED = 2_000_000  # numbers, or about 40 MB
+
+
+def _is_population(config: Config) -> bool:
+    return config.settings.get("fit", {}).get("method", "individual") not in ("individual", "pooled")
 
 
 def _simulate(config: Config, cores: int | None) -> Outcome:
     model, data, options = config.model(), config.data(), dict(config.settings.get("simulate", {}))
     varies, noisy = options.pop("variability", False), options.pop("noise", False)
     seed, files = options.pop("seed", 0 if varies or noisy else None), {}
-    if varies:
+    if varies and "population" in config.settings:
+        from .population import virtual_study
+
+        model, data = virtual_study(config, model, data, seed)
+    elif varies:
         model = virtual_population(model, data, seed=seed)
+    if varies:
         drawn = {name: value for name, value, it in zip(*take_apart(model)[1:]) if it.per_subject}
         files["parameters.csv"] = pd.DataFrame({"id": data.ids, **drawn})
     observe = config.observe() if noisy else None
@@ -56,6 +67,12 @@ def _sample(config: Config, cores: int | None) -> Outcome:
     from ..posterior.sample import sample  # here, since blackjax takes a while to import
 
     options = {key: value for key, value in config.fit_options().items() if key in ("method", "starts", "optimiser")}
+    if _is_population(config):
+        from .population import options_of
+
+        options = {key: value for key, value in options_of(config).items() if key in _HIERARCHY} | {
+            "method": "population"
+        }
     options |= config.settings.get("sample", {})
     model, observe, save = config.model(), config.observe(), options.pop("save_draws", None)
     result = sample(model, config.data(), observe=observe, solver=config.solver(), cores=cores, **options)
@@ -63,7 +80,7 @@ def _sample(config: Config, cores: int | None) -> Outcome:
         return Outcome(result, {}, {})
     files = {
         "estimates.csv": result.to_frame(),
-        "predictions.csv": result.predictions(),
+        **({"predictions.csv": result.predictions()} if result.predictive else {}),
         "diagnostics.csv": result.diagnostics(),
         "runs.csv": result.runs(),
         "report.html": result.report(),
@@ -98,8 +115,10 @@ def run(command: str, config_path: Path, data_path: Path | None, out: Path, core
         load(config_path, data_path),
         {"simulate": _simulate, "fit": _fit, "sample": _sample, "deconvolve": _deconvolve}[command],
     )
-    if command == "fit" and config.settings.get("fit", {}).get("method", "individual") not in ("individual", "pooled"):
+    if command == "fit" and _is_population(config):
         from .population import fit_to_config
 
         analyse = functools.partial(fit_to_config, out=out)
+    elif command != "simulate" and "population" in config.settings and not _is_population(config):
+        raise InputError(f'{config_path}: [population] needs a population method in [fit], such as method = "focei"')
     return deliver(command, lambda: analyse(config, cores), config.settings, config.data_path, out)

@@ -20,12 +20,14 @@ from .problem import limits_of, pose_inputs
 from .quantities import Quantities
 from .result import InputEstimate
 from .sampling import sample_inputs
-from .settings import Input
+from .settings import Input, check_inputs
 from .uncertainty import KINDS, Cloud, bootstrap, quadratic
 from .weights import choose
 
 METHODS = ("single-shooting", "multiple-shooting", "collocation")
-SAMPLING: dict[str, Any] = {"sampler": "hmc", "ess": 400, "draws": 500}  # where they differ from those of `sample`
+_SAMPLING: dict[str, Any] = {"ess": 400, "draws": 500}  # where the defaults differ from those of `sample`
+# A long trajectory nearly always ends beyond some bound, so there the steps are single, and many.
+_WITHIN_BOUNDS = {"sampler": "mala", "max_iterations": 32_000}
 
 
 def estimate_input(
@@ -53,6 +55,7 @@ def estimate_input(
         bounds: `(lower, upper)` for states or outputs, by name. They hold at every record and breakpoint.
         replicates: Of the bootstrap.
         sampling: `sampler`, `chains`, `draws`, `warmup`, `ess` (400) and `max_iterations`, as for `sample`.
+            With any bounds, the sampler is by default `"mala"`.
         observe, seed, solver, cores, progress: As for `sample`.
 
     >>> import jaxpkpd as pk
@@ -72,12 +75,14 @@ def estimate_input(
         ("method", method, METHODS),
         *(("option", it, options) for it in sampling),
     ]
-    for name, value, allowed in [*choices, ("sampler for inputs", (SAMPLING | sampling)["sampler"], kernels)]:
+    for name, value, allowed in [*choices, ("sampler for inputs", sampling.get("sampler", Sampling.sampler), kernels)]:
         if value not in allowed:
             raise InputError(f'there is no {name} "{value}"{suggest(value, allowed)}')
     if not (isinstance(replicates, int) and 20 <= replicates <= 100_000):
         raise InputError(f"replicates must be a whole number from 20 to 100,000, not {replicates!r}")
-    settings = Sampling(**(SAMPLING | {"draws": None} if "ess" in sampling else SAMPLING) | sampling, seed=seed)
+    walled = bool(bounds) or any(it.lower is not None or it.upper is not None for it in check_inputs(inputs).values())
+    defaults = ({} if "ess" in sampling else _SAMPLING) | (_WITHIN_BOUNDS if walled else {})
+    settings = Sampling(**defaults | sampling, seed=seed)
     general, bounds = Settings(solver=solver or Solver(rtol=1e-5), cores=cores, progress=progress), dict(bounds or {})
     problem = pose_inputs(model, data, observe, inputs, list(bounds), method == "collocation", general)
     problem = problem._replace(setup=problem.setup._replace(limits=limits_of(problem, bounds)))

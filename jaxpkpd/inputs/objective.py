@@ -18,6 +18,7 @@ from ..arrays import total
 from ..batch.nested import in_kernel
 from ..mcmc.density import Local, Order
 from ..objective.likelihood import Evaluation, Likelihood, filled
+from ..optimise.inequalities import within_bounds
 from ..posterior.density import Posed
 from ..solve.stepwise import Steps, Stepwise
 from ..status import Status, flag
@@ -28,18 +29,13 @@ _SAMPLED_SLOPES = 3e-3
 
 
 class Limits(NamedTuple):
-    """Bounds on the curves' Bernstein values and on the bounded states, at every record: (records, quantities).
-
-    They enter as an augmented Lagrangian: ½ (stiffness × excess)², where the excess is that of value + shift.
-    """
+    """Bounds on the curves' Bernstein values and on the bounded states, at every record: (records, quantities)."""
 
     lower: Any
     upper: Any
-    stiffness: Any
-    shift: Any
 
     def excess(self, values: Any) -> Any:
-        return values + self.shift - (values + self.shift).clip(self.lower, self.upper)
+        return abs(values - values.clip(self.lower, self.upper))
 
 
 class Setup(NamedTuple):
@@ -170,19 +166,18 @@ class InputObjective:
             None if order < Order.METRIC else jax.scipy.linalg.block_diag(*metric).reshape(size, size)[back][:, back],
         )
 
-    def along(self, x: Array, setup: Setup, path: Path) -> Evaluation:
-        """Minus the log posterior, with the penalty of the bounds."""
-        prior = self.prior(x, setup, Order.METRIC)
+    def along(self, x: Array, problem: Any, path: Path) -> Evaluation:
+        """Minus the log posterior, for a search within the bounds."""
+        setup, space, prior = problem.data, problem.space, self.prior(x, problem.data, Order.METRIC)
         found = self.misfit(x, setup, path)[0].plus(-prior.value, -prior.gradient, prior.metric)
-        if (limits := setup.limits) is not None:
-            excess = (limits.stiffness * limits.excess(self.limited(self.nodes(x, setup), path.values))).ravel()
-            rows = self.limited(self.node_slopes(x, setup), path.slopes).reshape(len(excess), -1)
-            rows *= jnp.where(excess != 0, limits.stiffness.ravel(), 0.0)[:, None]
-            found = found.plus(excess @ excess / 2, excess @ rows, rows.T @ rows)
+        if setup.limits is not None:
+            values = self.limited(self.nodes(x, setup), path.values).ravel()
+            slopes = self.limited(self.node_slopes(x, setup), path.slopes).reshape(len(values), -1)
+            found = within_bounds(found, ~space.held & ~space.shared, values, slopes, *map(jnp.ravel, setup.limits))
         return found._replace(status=flag(found.status, ~jnp.isfinite(found.value), Status.ZERO_LIKELIHOOD))
 
     def evaluate(self, point: Array, problem: Any) -> Evaluation:
-        return self.along(point, problem.data, self.path(point, problem.data))
+        return self.along(point, problem, self.path(point, problem.data))
 
     def likelihood(self, x: Array, setup: Setup, order: Order) -> Local:
         """For a sampler, which rejects what is beyond the bounds. A gradient alone comes from the backward pass."""

@@ -71,8 +71,6 @@ def _rigid(arguments: Any) -> Any:
 
 
 def _check(model: Model, data: Data, inputs: Mapping[str, Input]) -> None:
-    if not isinstance(inputs, Mapping) or not inputs or not all(isinstance(it, Input) for it in inputs.values()):
-        raise InputError('inputs must give an Input for each unknown function, as {"u": Input()}')
     if not isinstance(model, Model) or not isinstance(data, Data):
         plan(take_apart(model), data, None, False)  # for its message
     if taken := inputs.keys() & set(take_apart(model).names):
@@ -198,7 +196,7 @@ def _at_the_best_levels(problem: InputProblem) -> InputProblem:
 
 
 def limits_of(problem: InputProblem, bounds: Mapping[str, Sequence[Any]]) -> Limits | None:
-    """Without a stiffness yet. None if nothing is bounded."""
+    """None if nothing is bounded."""
     ends: dict[str, list[np.ndarray]] = {}
     for piece, curve in zip(problem.pieces, problem.setup.curves):
         old = ends.get(piece.form.name, [np.full((1, 1, piece.form.nodes), it) for it in (-np.inf, np.inf)])
@@ -213,8 +211,4 @@ def limits_of(problem: InputProblem, bounds: Mapping[str, Sequence[Any]]) -> Lim
             raise InputError(f"the bounds of {name} must be (lower, upper), the lower first, not {pair!r}")
         columns.append([np.where(real, it, none) for it, none in zip(given, (-np.inf, np.inf))])
     lower, upper = (np.concatenate(it, axis=2) for it in zip(*columns))
-    return (
-        Limits(lower, upper, 0 * real + np.zeros(lower.shape), np.zeros(lower.shape))
-        if np.isfinite([lower, upper]).any()
-        else None
-    )
+    return Limits(lower, upper) if np.isfinite([lower, upper]).any() else None

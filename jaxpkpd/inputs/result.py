@@ -250,7 +250,7 @@ class InputEstimate:
             if (at_end & sound).any():
                 found.append(
                     f"{piece.label}, {name_subjects(self.ids[at_end & sound])}: the rule for the weight has no optimum "
-                    "within a factor of 3,000 of the likeliest weight, so the end of that range was taken"
+                    "within a factor of 3,000 of the likeliest weight, so that weight or the end of the range was taken"
                 )
             least = self._summary["lower"] if self.uncertainty != "none" else self._summary["estimate"] / 1.2
             fraction = self.quantities.entries(watched=False).by_name(least).get(f"bioavailability({piece.label})")

@@ -172,6 +172,7 @@ def sample_inputs(
         laplace_frame(layout, by_group(x), by_group(metric)),
         by_group(seen.log_likelihood).sum(axis=1) - 1e3 * layout.subjects,  # well below the log-density there
         precisions=Precisions((shape > 0) * 1.0, shape) if centred and shape.any() else None,
+        walled=None if problem.setup.limits is None else np.ones(groups, bool),
     )
     found = draw(
         batch, start, by_group(solved.status).max(axis=1), settings, watch, problem.study.driver, in_prior=True

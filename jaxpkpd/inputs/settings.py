@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -133,3 +133,9 @@ class Input:
 
 def _is_positive(value: Any) -> bool:
     return isinstance(value, numbers.Real) and 0 < float(value) < np.inf
+
+
+def check_inputs(inputs: Mapping[str, Input]) -> Mapping[str, Input]:
+    if not isinstance(inputs, Mapping) or not inputs or not all(isinstance(it, Input) for it in inputs.values()):
+        raise InputError('inputs must give an Input for each unknown function, as {"u": Input()}')
+    return inputs

@@ -12,14 +12,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..arrays import select, total
+from ..optimise.inequalities import Backtracking
 from ..optimise.levenberg import LevenbergMarquardt
-from ..optimise.search import Search
+from ..optimise.search import Optimiser, Search
 from ..status import Status
 from .appraisal import Appraisal, appraise
-from .objective import InputObjective, Path
+from .objective import InputObjective, Path, Setup
 
-OPTIMISER = LevenbergMarquardt(tolerance=1e-9, max_iterations=500)
 _CLOSED = 1e-6  # the largest gap at convergence, relative to the state's size
+
+
+def optimiser_for(setup: Setup) -> Optimiser:
+    if setup.limits is not None:
+        return Backtracking(tolerance=1e-8, max_iterations=500)
+    return LevenbergMarquardt(tolerance=1e-8, max_iterations=500, damping=1e-4)
 
 
 class Solved(NamedTuple):
@@ -42,7 +48,7 @@ class Shooting:
         search, path = jax.lax.while_loop(
             lambda carry: carry[0].status == Status.RUNNING,
             lambda carry: self.step(*carry, problem),
-            (OPTIMISER.start(point, True), path),
+            (optimiser_for(problem.data).start(point, True), path),
         )
         seen = appraise(self.objective, search.point, integrated, setup, path)
         return Solved(search.point, search.status, search.out_of_steps, seen)
@@ -54,11 +60,11 @@ class Shooting:
             pairs = list(zip(best.values, best.slopes))[: len(self.objective.solve.program.states)]
             starts = [(state + slope @ step)[:-1] for state, slope in pairs]
         path = self.objective.path(search.trial, problem.data, starts)
-        found = self.objective.along(search.trial, problem.data, path)
+        found = self.objective.along(search.trial, problem, path)
         gaps = total(jnp.sum(gap**2) / (jnp.max(it**2) + 1e-300) for gap, it in zip(path.gaps or (), path.values))
         # Joining the shots to first order leaves an error of about this size, so it counts against the trial.
         found = found._replace(value=found.value + gaps * (10 + abs(found.value)))
-        search = OPTIMISER.update(search, found, problem.space, ~problem.space.held)
+        search = optimiser_for(problem.data).update(search, found, problem.space, ~problem.space.held)
         unjoined = (search.status == Status.OK) & search.accepted & (gaps > _CLOSED**2)
         search = search._replace(status=jnp.where(unjoined, Status.RUNNING, search.status).astype(jnp.int32))
         return search, select(search.accepted, path._replace(gaps=None), best)

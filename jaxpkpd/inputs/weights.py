@@ -117,6 +117,9 @@ def choose(maximiser: Maximiser) -> tuple[Solved, np.ndarray]:
             with np.errstate(all="ignore"):
                 values = np.log(swept.found.squares / problem.study.counts[:, None])
             offset, at_end[:, j] = _least(values if root else criteria(swept, j, problem.study.counts)[str(rule)], root)
+            if rule == "l-curve":  # without a corner, the likeliest weight stands
+                at_end[:, j] = ~(np.nanmin(criteria(swept, j, problem.study.counts)[rule], axis=1, initial=0) < -0.05)
+                offset[at_end[:, j]] = 0
             nearest = swept.point[np.arange(len(point)), abs(OFFSETS[None] - offset[:, None]).argmin(axis=1)]
             nearest[:, first + j], usable = (
                 point[:, first + j] + offset,

@@ -26,6 +26,7 @@ class _Chains:
 
     def __init__(self, batch: Batch, stretch: Stretch, start: Start, count: int, lanes: int) -> None:
         self.batch, self.stretch, self.count, self.lanes = batch, stretch, count, lanes
+        self.walled = start.walled is not None
         kernel, (groups, size), generators = stretch.kernel, start.frame.centre.shape, batch.generators()
         self.plan = Plan(
             jax.tree.map(np.array, start.frame),
@@ -74,7 +75,7 @@ class _Chains:
         z, gradient = jax.tree.map(lambda it: it.reshape(len(groups), -1, it.shape[-1]), (seen.z, seen.local.gradient))
         modes, (old, state) = take(self.plan.modes, groups), take((self.plan.frame, self.chain.state), groups)
         several = groups < 0 if modes is None else np.isfinite(modes.log_mass[..., 1:]).any(axis=(1, 2))
-        new, widest = refined(old, z, gradient, several)
+        new, widest = refined(old, z, None if self.walled else gradient, several)
         put((self.plan.frame, self.plan.reach), groups, (new, np.minimum(widest, _LONGEST_REACH)))
         self.chain.state.z[groups] = new.whitened(old.position(state.z))
         if gradient is not None:

@@ -60,6 +60,7 @@ class Start(NamedTuple):
     modes: Modes | None = None  # if some unit has several
     precisions: Precisions | None = None
     others: Any = None  # (groups, optima, size): where chains start, if the modes of a whole group are several
+    walled: Any = None  # not None if the density drops to 0 at bounds, which its gradients do not show
     prior: Frame | None = None  # a normal approximation of the prior, for SMC to start from
 
 

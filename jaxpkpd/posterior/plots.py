@@ -182,6 +182,8 @@ def page_of(posterior: Posterior) -> str:
             f"any other follows Student's t with {LINEAR_DF:g} degrees of freedom around its starting value, with "
             f"{LINEAR_SCALE:g} times that value, or {LINEAR_SCALE:g} if it is 0, as its scale."
         )
+        if any(label.startswith(("omega", "correlation(")) for label in posterior.defaulted):
+            text += " An omega is half-t with 4 degrees of freedom and a scale of 1; a block's correlations are LKJ(2)."
         sections.append(Section("Default priors", text))
     if source and (equations := getattr(source.model, "equations", None)):
         sections.append(Section("Model", "", code=equations.text.strip()))

@@ -50,11 +50,14 @@ def sample(
     solver: Solver | None = None,
     cores: int | None = None,
     progress: bool = True,
+    **population: Any,
 ) -> Posterior:
     """Draw from the posterior of the parameters that are not fixed. One with no prior gets a wide default.
 
     Args:
         observe, method, starts, optimiser, solver, cores, progress: As for `fit`.
+            The method `"population"` is hierarchical Bayes. It also takes `priors`, and `fit_population`'s
+            description of the random effects.
         sampler: `"hmc"`, `"nuts"`, `"mala"`, `"smmala"`, `"rmhmc"`, `"random-walk"` or `"componentwise"`; or,
             without a Markov chain, `"laplace"`, `"variational"` or `"smc"`.
         chains, draws: How many chains, and how many draws each keeps: by default twice `ess` in all.
@@ -74,6 +77,15 @@ def sample(
     (array([4.]), (1, 4, 500))
     """
     settings = Sampling(sampler, chains, draws, warmup, ess, max_iterations, gibbs, seed)
+    if method == "population":
+        from ..population.bayes import sample_population  # it builds on this package
+
+        population |= {} if starts is None else {"starts": starts}
+        return sample_population(
+            model, data, observe, settings, solver=solver, cores=cores, progress=progress, **population
+        )
+    if population:
+        raise InputError(f'sample has no option "{min(population)}", unless the method is "population"')
     study = assemble(
         model, data, observe, Settings(method, starts, optimiser, solver=solver, cores=cores, progress=progress)
     )
