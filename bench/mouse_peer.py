@@ -57,7 +57,7 @@ class Case:
 
             def field(share, y, start=start, end=end):
                 t = start + share * (end - start)
-                return (end - start) * rates(y, casadi.dot(self.rows(t), c), given[0] * (start >= 0) * np.exp(-t / 20))
+                return (end - start) * rates(y, casadi.dot(self.rows(t), c), given[0] * (start >= 0))
 
             unknowns += (new := [casadi.SX.sym("y", 2) for _ in range(3 if collocation else 1)])
             if collocation:
@@ -100,7 +100,7 @@ class Case:
         c, k = casadi.SX.sym("c", self.size), np.arange(self.size)
         # The smoothest functions under this prior are cosines, which CVODES can take in one run.
         cosines = np.where(k > 0, np.sqrt(2), 1) * casadi.cos(np.pi * k * (t - BEGIN) / LENGTH)
-        slope = rates(y, casadi.dot(cosines, c), self.activity[group] * (t > 0) * casadi.exp(-t / 20))
+        slope = rates(y, casadi.dot(cosines, c), self.activity[group] * (t > 0))
         wider = casadi.vertcat(slope, casadi.vec(casadi.jacobian(slope, y) @ s + casadi.jacobian(slope, c)))
         options = {
             "reltol": 1e-5,
@@ -176,8 +176,8 @@ def compare_maps(case, bounded):
         alone = timed(maximiser, maximiser.problem.setup, start).seconds
         worst = max(worst, gap := abs(intake(found.values) - theirs["collocation"].values).max())
         print(
-            f"  {method:26}{alone / 7e-3:7.2f} ms  {fastest / alone:5.1f}×; the whole call {fastest / found.seconds:.1f}×;"
-            f" compiling {found.compile_seconds:.0f} s; differs by {gap:.0e} kcal a day",
+            f"  {method:26}{alone / 7e-3:7.2f} ms  {fastest / alone:5.1f}×; whole call {fastest / found.seconds:.1f}×;"
+            f" compiling {found.compile_seconds:.0f} s; differs by {gap:.0e}",
             flush=True,
         )
     return worst < 1e-3

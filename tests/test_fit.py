@@ -301,3 +301,11 @@ def test_a_fit_with_nothing_to_estimate_gives_the_likelihood():
     fit = pk.fit(model, table_of(y), observe={"y": pk.Normal(additive=fixed(0.5))})
     assert fit.totals()["log_likelihood"] == pytest.approx(stats.norm.logpdf(y, 10 * np.exp(-0.2 * T), 0.5).sum())
     assert fit.to_frame().empty and "Goodness of fit" in fit.report() and "1 of 1" in str(fit)
+
+
+def test_a_log_normal_value_far_below_the_absolute_tolerance_is_resolved():
+    times = np.array([1.0, 5, 20, 60])
+    data = pk.read_data({"TIME": times, "DV": 100 * np.exp(-times)})
+    model = pk.from_equations("d/dt(y) = -k * y; y(0) = 100", k=0.8)
+    error = {"y": pk.LogNormal(pk.Parameter(0.1, fixed=True))}
+    assert pk.fit(model, data, observe=error, starts=1, solver=pk.Solver("fused"))["k"] == pytest.approx(1, abs=1e-5)

@@ -3,28 +3,48 @@
 Its outer part may use any of JAX. Its solves go through `in_kernel`, and are vectorised across the rows of a chunk.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 
 from .blocks import core_count
-from .task import LANES, Common, Task, flatten, put
+from .task import LANES, Common, Task, flatten
 from .traced import run_traced
 
 _MOST_ON_DEVICE = 2**14  # rows in one call
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(task: Task) -> Any:
-    return jax.jit(task.vmapped())
+def _compiled(task: Task, shapes: tuple[Any, ...]) -> Any:
+    return jax.jit(task.vmapped()).trace(*(jax.ShapeDtypeStruct(*it) for it in shapes)).lower().compile()
 
 
+@functools.cache
+def _blas() -> Any:
+    importlib.import_module("scipy.linalg")  # JAX calls SciPy's copy of the library, which must be loaded to be found
+    return threadpoolctl.ThreadpoolController()
+
+
+@contextlib.contextmanager
+def serial_blas() -> Iterator[None]:
+    """One BLAS thread for the while, also as a decorator.
+
+    Our matrices are small and our own threads fill the cores, where its threads make a solve 200 times slower.
+    They would also make the last digits depend on the number of cores.
+    """
+    with _blas().limit(limits=1, user_api="blas"):
+        yield
+
+
+@serial_blas()
 def map_chunks(function: Callable[..., Any], *args: Any, cores: int | None, lanes: int = LANES) -> Any:
     """Like `Driver.map` on concrete values, with a call for each chunk of `lanes` rows.
 
@@ -33,24 +53,21 @@ def map_chunks(function: Callable[..., Any], *args: Any, cores: int | None, lane
     task, leaves, _ = flatten(function, args)
     count, on_cpu = task.count(leaves), jax.default_backend() == "cpu"
     lanes = lanes if on_cpu else min(_MOST_ON_DEVICE, 2 ** (count - 1).bit_length())
-    with jax.enable_x64(True):
-        leaves = [leaf if mapped else jnp.asarray(leaf) for leaf, mapped in zip(leaves, task.mapped)]
 
-        def chunk(first: int) -> list[Any]:
-            rows = np.minimum(np.arange(first, first + lanes), count - 1)  # spare lanes repeat the last row
-            return [leaf[rows] if mapped else leaf for leaf, mapped in zip(leaves, task.mapped)]
+    def chunk(first: int) -> list[Any]:
+        rows = np.minimum(np.arange(first, first + lanes), count - 1)  # spare lanes repeat the last row
+        return [leaf[rows] if mapped else leaf for leaf, mapped in zip(leaves, task.mapped)]
 
-        shapes = _compiled(task).eval_shape(*chunk(0))  # traced once, before the threads start
-    results = jax.tree.map(lambda it: np.empty((count, *it.shape[1:]), it.dtype), shapes)
-
-    def run(first: int) -> None:
+    def run(first: int) -> Any:
         with jax.enable_x64(True):  # the setting is per thread
-            rows, found = np.arange(first, min(first + lanes, count)), _compiled(task)(*chunk(first))
-            put(results, rows, jax.tree.map(lambda it: np.asarray(it)[: len(rows)], found))
+            return jax.tree.map(lambda it: np.asarray(it)[: count - first], compiled(*chunk(first)))
 
+    with jax.enable_x64(True):
+        compiled = _compiled(task, tuple((it.shape, it.dtype) for it in chunk(0)))
+    if count <= lanes:
+        return jax.tree.map(np.array, run(0))
     with ThreadPoolExecutor(core_count(cores) if on_cpu else 1) as pool:
-        list(pool.map(run, range(0, count, lanes)))
-    return results
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *pool.map(run, range(0, count, lanes)))
 
 
 def lanes_for(rows: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import is_traced
+from ..arrays import is_traced, namespace
 from ..batch.driver import Driver, with_retries
 from ..data.dataset import Data
 from ..errors import DataError, InputError, suggest
@@ -110,6 +110,12 @@ def _with_lags_bounded(parts: Parts, lags: frozenset[int]) -> Parts:
     return parts._replace(settings=settings)
 
 
+def _smallest(observe: Mapping[str, Observation], measured: list[Measured]) -> Any:
+    xp, relative = namespace(measured), [it.value for it, error in zip(measured, observe.values()) if error.is_relative]
+    values = abs(xp.concatenate(relative, axis=1)) if relative else None
+    return None if values is None else xp.where(values > 0, values, np.inf).min(axis=1)
+
+
 def assemble(
     model: Model, data: Data, observe: Mapping[str, Observation], options: Settings, can_retry: bool = True
 ) -> Study:
@@ -139,10 +145,11 @@ def assemble(
     skeletons = tuple(take_apart(observation).skeleton for observation in observe.values())
     free_sds = tuple(output in {sds.get(i) for i in estimated} for output in observe)
     columns = padded(measured, count_true(data.kind))
+    subject = subject_arguments(program, data)._replace(smallest=_smallest(observe, measured))
     return Study(
         settings=options,
         likelihoods=[Likelihood(it, tuple(observe), skeletons, moving, free_sds) for it in programs],
-        problem=Problem(subject_arguments(program, data), columns, parameter_arguments(whole), space),
+        problem=Problem(subject, columns, parameter_arguments(whole), space),
         parts=parts,
         estimated=estimated,
         measured=measured,

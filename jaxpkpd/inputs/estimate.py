@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..batch.nested import serial_blas
 from ..data.dataset import Data
 from ..errors import InputError, ModelError, suggest
 from ..individual.problem import Settings
@@ -30,6 +31,7 @@ _SAMPLING: dict[str, Any] = {"ess": 400, "draws": 500}  # where the defaults dif
 _WITHIN_BOUNDS = {"sampler": "mala", "max_iterations": 32_000}
 
 
+@serial_blas()
 def estimate_input(
     model: Model,
     data: Data,

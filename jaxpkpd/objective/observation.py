@@ -42,6 +42,11 @@ class Observation(Parameterised):
     sds: ClassVar[tuple[str, ...]] = ()  # the parameters that set the size of the scatter
     has_fisher: ClassVar[bool] = True  # if not, `Term.factors` only guide the optimiser
 
+    @property
+    def is_relative(self) -> bool:
+        """Whether a value near 0 needs as many correct digits as any other."""
+        return bool(self.sds) and getattr(self, "additive", None) is None
+
     def prepare(self, measured: Measured, data: Data) -> Measured:
         """All subjects' values, with whatever else this model needs from the data."""
         return measured

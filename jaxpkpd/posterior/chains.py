@@ -76,6 +76,7 @@ class _Chains:
         modes, (old, state) = take(self.plan.modes, groups), take((self.plan.frame, self.chain.state), groups)
         several = groups < 0 if modes is None else np.isfinite(modes.log_mass[..., 1:]).any(axis=(1, 2))
         new, widest = refined(old, z, None if self.walled else gradient, several)
+        widest = np.where(several, 1.25 * self.plan.reach[groups], widest)  # their spread does not tell, so try longer
         put((self.plan.frame, self.plan.reach), groups, (new, np.minimum(widest, _LONGEST_REACH)))
         self.chain.state.z[groups] = new.whitened(old.position(state.z))
         if gradient is not None:

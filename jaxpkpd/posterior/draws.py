@@ -26,7 +26,7 @@ class Sampling:
     draws: int | None = None
     warmup: int = 200
     ess: float = 1000
-    max_iterations: int = 8_000
+    max_iterations: int = 16_000
     gibbs: bool = True
     seed: int = 0
 

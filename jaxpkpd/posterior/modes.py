@@ -20,7 +20,7 @@ from .draws import Start
 from .priors import Priors
 
 _MOST_MODES = 4  # for a unit
-_NEGLIGIBLE = 12.0  # in the logarithm of a mode's mass; a mode with less is left out
+_NEGLIGIBLE = 7.0  # in the logarithm of a mode's mass; a mode with less is left out
 _APART = 2.0  # standard deviations between two modes
 
 

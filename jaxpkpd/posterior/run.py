@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..batch.driver import Driver
+from ..batch.nested import serial_blas
 from ..batch.task import put, take
 from ..errors import InputError
 from ..mcmc.kernels import KERNELS
@@ -27,6 +28,7 @@ def check_size(settings: Sampling, groups: int, size: int) -> None:
         )
 
 
+@serial_blas()
 def draw(
     batch: Batch,
     start: Start,

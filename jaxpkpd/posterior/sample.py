@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..batch.driver import with_retries
-from ..batch.nested import map_chunks
+from ..batch.nested import map_chunks, serial_blas
 from ..batch.task import take
 from ..data.dataset import Data
 from ..errors import InputError
@@ -31,6 +31,7 @@ from .run import check_size, draw
 from .target import Batch, Target, seeds_for
 
 
+@serial_blas()
 def sample(
     model: Model,
     data: Data,

@@ -105,8 +105,11 @@ class EventLoop:
         unit = jnp.ones(())
         for sizes in lax.stop_gradient([*amounts, *y]):
             unit = -_largest(jnp.where(abs(sizes) > 0, -abs(sizes), -1.0), -unit, least=-1.0)
+        atol = self.program.atol * unit
+        if self.subject.smallest is not None:  # it must be resolved, however far down a tail it lies
+            atol = jnp.clip(10 * self.way.rtol * lax.stop_gradient(self.subject.smallest), 1e-280, atol)
         status = first_of((~finite, Status.BAD_PARAMETER))
-        control = Control(status, jnp.int32(self.way.max_steps), jnp.full((), np.inf, float), self.program.atol * unit)
+        control = Control(status, jnp.int32(self.way.max_steps), jnp.full((), np.inf, float), atol)
         cache = self.way.empty_cache(dynamics.field(dynamics.first_row), start, y) if y else ()
         cursor = Cursor(jnp.int32(0), jnp.int32(0), jnp.zeros(()), jnp.int32(0))
         none_yet = Exposure(jnp.full((), -np.inf, float), start, jnp.zeros(()))

@@ -18,6 +18,7 @@ class Subject(NamedTuple):
     doses: Doses | None
     columns: dict[str, Any]
     baseline_factor: Any = None  # on the initial values of `Program.assumed`
+    smallest: Any = None  # the least observed value that is judged by its relative error
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,8 @@ class Solver:
         way: `"exact"` for linear models, `"fused"` for small ones, `"stiff"` for small stiff ones, `"diffrax"`
             for any. `"auto"` chooses, and moves subjects that turn out stiff to an implicit solver.
         rtol, atol: The error allowed in one step, for the states and their derivatives. `atol` shrinks in
-            proportion for a subject whose smallest dose or initial value is below 1.
+            proportion for a subject whose smallest dose or initial value is below 1, and so that the
+            smallest value with a log-normal or purely proportional error is resolved.
         max_steps: The most steps between two records or doses.
         method: A diffrax solver, such as `diffrax.Kvaerno5()`.
         adjoint: A diffrax adjoint, in place of forward sensitivities.
