@@ -64,7 +64,7 @@ def test_every_method_is_exact_for_a_linear_model_with_a_block_and_occasions(met
     labels = ["a", "b", "additive(y)", "omega(a)", "correlation(a, b)", "omega(b)", "omega_occasion(a)"]
     assert fit.converged and list(fit.estimates) == labels
     errors = abs(fit.values - exact) / list(fit.se.values())
-    assert errors.max() < (0.3 if method == "saem" else 0.01)  # SAEM stops at a Monte Carlo error of 0.1
+    assert errors.max() < (0.3 if method == "saem" else 0.01)  # SAEM stops at a Monte Carlo error of 0.15
     tolerance = 1.5 * fit.totals()["ofv_se"] + (errors**2).sum() if method == "saem" else 1e-5
     assert fit.log_likelihood == pytest.approx(log_likelihoods(exact).sum(), abs=tolerance)
     assert fit.ofv == pytest.approx(-2 * fit.log_likelihood - Y.size * np.log(2 * np.pi))

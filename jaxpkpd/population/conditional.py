@@ -20,6 +20,7 @@ from ..tracing import jacobian
 from .problem import Population
 
 _ATTEMPTS, _MOST_AXES, _TAIL = 3, 12, 2.5
+_COMMON = 0.02  # a share of the subjects
 Found: TypeAlias = Any  # an `Evaluation` with a row for each subject or group, in NumPy arrays
 
 
@@ -184,21 +185,23 @@ class Conditional:
         """`known`, or a better mode where another start finds one.
 
         The starts are z = 0, and the known mode with one effect moved far into either tail: a subject whose lag is
-        beyond a sample is cut off from the typical one by a plateau. If they help anyone, random starts follow.
+        beyond a sample is cut off from the typical one by a plateau. Random starts follow for those whom they help,
+        and for all if they help many.
         """
         size, rng = factor.shape[-1], np.random.default_rng(0)
         moved = np.r_[np.ones((1, size)), np.eye(size)[:_MOST_AXES].repeat(2, axis=0)]
         targets = _TAIL * np.r_[0, np.tile([1, -1], len(moved) // 2)][:, None]
+        tried = np.arange(len(subjects))
         for attempt in range(_ATTEMPTS):
-            starts = np.where(moved > 0, targets, np.nan_to_num(known.z)[:, None])
+            starts = np.where(moved > 0, targets, np.nan_to_num(known.z[tried])[:, None])
             if attempt:
-                starts = np.concatenate([starts, 1.5 * rng.normal(size=(len(subjects), 8, size))], axis=1)
-            rows = np.arange(len(subjects)).repeat(count := starts.shape[1])
+                starts = np.concatenate([starts, 1.5 * rng.normal(size=(len(tried), 8, size))], axis=1)
+            rows = tried.repeat(count := starts.shape[1])
             others = self.modes(subjects[rows], centre[rows], factor[rows], np.concatenate(starts), trial=True)
-            best = take(others, others.joint().reshape(-1, count).argmin(axis=1) + np.arange(len(subjects)) * count)
-            better = np.flatnonzero(best.joint() < known.joint() - 1e-3 - np.nan_to_num(known.found.noise))
-            put(known, better, take(best, better))
-            if not len(better) and (attempt or np.isfinite(known.joint()).all()):
+            best = take(others, others.joint().reshape(-1, count).argmin(axis=1) + np.arange(len(tried)) * count)
+            better = best.joint() < (known.joint() - 1e-3 - np.nan_to_num(known.found.noise))[tried]
+            put(known, tried[better], take(best, np.flatnonzero(better)))
+            if better.mean() < _COMMON and not len(tried := tried[better | np.isinf(known.joint()[tried])]):
                 break
         return known
 

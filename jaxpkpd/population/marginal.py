@@ -9,7 +9,7 @@ t = ½ tr(M ∂F/∂u) and s = (I + LᵀAL)⁻¹Lᵀt, the implicit function the
 
     ∂value/∂centre = a = g + t − A L s,        ∂value/∂L = a zᵀ − g sᵀ + F L H⁻¹.
 
-FOCE takes A and ∂F/∂u from central differences of g and F, which are exact. That needs no second compiled function.
+FOCE takes A and ∂F/∂u from differences of g and F, which are exact. That needs no second compiled function.
 """
 
 from collections.abc import Iterator
@@ -76,33 +76,47 @@ class _Slopes(NamedTuple):
     by_sd: Any  # ∂F/∂u for the errors' SDs
 
 
-def _around(conditional: Conditional, subjects: np.ndarray, visit: Visit, entries: np.ndarray) -> tuple[Any, ...]:
-    """Steps along `entries`, and the changes in g and F to either side: each (rows, 2, entries, ...)."""
-    (count, size), found = visit.point.shape, visit.found
+def _around(
+    conditional: Conditional, subjects: np.ndarray, visit: Visit, entries: np.ndarray, central: bool = True
+) -> tuple[Any, ...]:
+    """Steps along `entries`, and the changes in g and F to each side: (rows, sides, entries, ...) arrays."""
+    (count, size), found, sides = visit.point.shape, visit.found, np.array([1, -1][: 1 + central])
     width = np.minimum(1.0, 10 / np.sqrt(np.diagonal(found.fisher, axis1=1, axis2=2)[:, entries] + 1e-300))
-    steps = width * np.clip(3 * np.sqrt(conditional.population.precision), 1e-4, 1e-2)
-    moves = steps[:, None, :, None] * np.stack([np.eye(size)[entries], -np.eye(size)[entries]])
-    near = conditional.at(subjects.repeat(2 * len(entries)), (visit.point[:, None, None] + moves).reshape(-1, size))
-    gradient = near.gradient.reshape(count, 2, -1, size) - found.gradient[:, None, None]
-    fisher = near.fisher.reshape(count, 2, -1, size, size) - found.fisher[:, None, None]
-    if (lost := failed(near.status).reshape(count, 2, -1)).any():  # past a bound, such as a lag's: mirror the other
+    steps = width * np.clip(3 * np.sqrt(conditional.population.precision), 1e-4 if central else 0, 1e-2)
+    points = visit.point[:, None, None] + steps[:, None, :, None] * sides[:, None, None] * np.eye(size)[entries]
+    near = conditional.at(subjects.repeat(len(sides) * len(entries)), points.reshape(-1, size))
+    gradient = near.gradient.reshape(points.shape) - found.gradient[:, None, None]
+    fisher = near.fisher.reshape(*points.shape, size) - found.fisher[:, None, None]
+    lost = failed(near.status).reshape(points.shape[:3])
+    if central and lost.any():  # past a bound, such as a lag's: mirror the other side
         gradient = np.nan_to_num(np.where(lost[..., None], -gradient[:, ::-1], gradient))
         fisher = np.nan_to_num(np.where(lost[..., None, None], -fisher[:, ::-1], fisher))
     return steps, gradient, fisher
 
 
-def _by_differences(conditional: Conditional, subjects: np.ndarray, visit: Visit, weights: np.ndarray) -> _Slopes:
-    """With t = ½ tr(weights × ∂F/∂u)."""
+def _by_differences(
+    conditional: Conditional, subjects: np.ndarray, visit: Visit, weights: np.ndarray, central: bool = False
+) -> _Slopes:
+    """With t = ½ tr(weights × ∂F/∂u). Where the solve is exact, one side will do unless F jumps there."""
     size, sds = visit.point.shape[1], conditional.population.sds
-    steps, gradient, fisher = _around(conditional, subjects, visit, np.arange(size))
-    hessian = (gradient[:, 0] - gradient[:, 1]) / (2 * steps[..., None])
-    up, down = np.einsum("rskij,rij->srk", fisher, weights) / 2
-    # F jumps where a lag passes a sample. That is no slope, so the side without the jump stands for both.
-    change = np.where(
-        abs(up + down) < _JUMP + 0.3 * abs(up - down), (up - down) / 2, np.where(abs(up) < abs(down), up, -down)
-    )
-    by_sd = (fisher[:, 0, sds] - fisher[:, 1, sds]) / (2 * steps[:, sds, None, None])
-    return _Slopes((hessian + turned(hessian)) / 2, change / steps, by_sd)
+    central |= conditional.population.precision > 1e-12
+    steps, gradient, fisher = _around(conditional, subjects, visit, np.arange(size), central)
+    changes = np.einsum("rskij,rij->srk", fisher, weights) / 2
+    change, gradient, fisher = changes[0], _across(gradient), _across(fisher[:, :, sds])
+    if central:  # F jumps where a lag passes a sample. That is no slope, so the side without the jump stands for both.
+        up, down = changes
+        smooth = abs(up + down) < _JUMP + 0.3 * abs(up - down)
+        change = np.where(smooth, (up - down) / 2, np.where(abs(up) < abs(down), up, -down))
+    hessian = gradient / steps[..., None]
+    slopes = _Slopes((hessian + turned(hessian)) / 2, change / steps, fisher / steps[:, sds, None, None])
+    if not central and len(rough := np.flatnonzero(~(abs(change) < _JUMP / 10).all(axis=1))):
+        put(slopes, rough, _by_differences(conditional, subjects[rough], take(visit, rough), weights[rough], True))
+    return slopes
+
+
+def _across(changes: np.ndarray) -> np.ndarray:
+    """The change over one step, from those to each side."""
+    return changes[:, 0] if changes.shape[1] == 1 else (changes[:, 0] - changes[:, 1]) / 2
 
 
 def _is_positive(matrices: np.ndarray) -> np.ndarray:
@@ -133,7 +147,7 @@ def by_sd(conditional: Conditional, subjects: np.ndarray, visit: Visit) -> np.nd
     if not len(sds := conditional.population.sds):
         return visit.found.fisher[:, None][:, :0]
     steps, _, fisher = _around(conditional, subjects, visit, sds)
-    return (fisher[:, 0] - fisher[:, 1]) / (2 * steps[..., None, None])
+    return _across(fisher) / steps[..., None, None]
 
 
 def _conditional(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> tuple[Any, ...]:

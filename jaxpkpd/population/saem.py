@@ -22,7 +22,7 @@ from .information import expected_information, on_theta
 from .marginal import Rows, by_sd, find_modes
 from .problem import Population
 
-MAX_ITERATIONS, TOLERANCE = 500, 0.1  # the tolerance is on the Monte Carlo error, in standard errors
+MAX_ITERATIONS, TOLERANCE = 500, 0.15  # the tolerance is on the Monte Carlo error, in standard errors
 _LEAST_ROWS = 64  # subjects × chains
 _STEPS = 2  # of each chain in an iteration
 _WINDOW, _LEAST_AVERAGED, _REFRESH = 10, 25, 5  # iterations

@@ -13,10 +13,11 @@ from ..individual.simulate import Simulation, simulate
 from ..individual.virtual import generator, random_keys
 from ..model.base import Model
 from ..model.parameter import Parameter, take_apart, with_parameters, with_values
+from ..objective.continuous import Gaussian
 from ..objective.likelihood import Likelihood
 from ..objective.observation import Observation
 from ..objective.space import LINEAR
-from .conditional import Conditional, times
+from .conditional import Conditional
 from .occasions import WithOccasions, effect_name, numbered, with_occasions
 from .problem import Population
 from .variability import spans
@@ -139,14 +140,25 @@ def replicates(conditional: Conditional, theta: np.ndarray, count: int, seed: An
     population = conditional.population
     (centre, factor), present = population.each_subject(theta), population.present
     drawn, first = np.empty((count, np.count_nonzero(present))), np.r_[0, np.cumsum(present.sum(axis=(1, 2)))]
-    size = max(1, _NUMBERS // (count * 4 * present[0].size))
+    models: list[Any] = list(population.observe.values())
+    is_plain = population.settings.interacts and all(
+        isinstance(it, Gaussian) and it.correlation_time is None for it in models
+    )
+    width, size = present.shape[1], max(1, _NUMBERS // (count * 4 * present[0].size))
     for subjects in np.split(np.arange(len(centre)), range(size, len(centre), size)):
         rows = np.tile(subjects, count)
-        z = generator(seed, _REPLICATES, subjects[0]).standard_normal((len(rows), factor.shape[-1]))
-        points = centre[rows] + times(factor[0], z)
-        predicted = conditional.predict(rows, points).prediction
-        keys = random_keys(seed, subjects[0], len(rows))
-        values = population.subjects.map(conditional.functions(_Noise)[0], rows, points, predicted, keys)
+        rng = generator(seed, _REPLICATES, subjects[0])
+        points = centre[rows] + rng.standard_normal((len(rows), factor.shape[-1])) @ factor[0].T
+        found = conditional.predict(rows, points)
+        if is_plain:  # twice as quick, and nothing to compile
+            laws = zip(models, found.location, found.scale)
+            values = [
+                it.restore(mean[:, :width] + sd[:, :width] * rng.standard_normal((len(rows), width)))
+                for it, mean, sd in laws
+            ]
+        else:
+            keys = random_keys(seed, subjects[0], len(rows))
+            values = population.subjects.map(conditional.functions(_Noise)[0], rows, points, found.prediction, keys)
         values = population.by_record(values).reshape(count, len(subjects), *present.shape[1:])
         drawn[:, first[subjects[0]] : first[subjects[-1] + 1]] = values[:, present[subjects]]
     return drawn

@@ -38,13 +38,14 @@ def _hessian(conditional: Conditional, solution: Solution, entries: np.ndarray, 
     space, theta, count = conditional.population.space, solution.theta, len(solution.scores)
     steps = np.eye(len(theta))[entries] * np.minimum(0.1 * errors, np.where(space.scale == LINEAR, np.inf, 0.03))
     steps *= np.where(theta + steps > space.upper, -1, 1)
-    points = np.clip(theta + (np.r_[steps, -steps] if count <= _MOST_FOR_CENTRAL else steps), space.lower, space.upper)
+    central = count <= _MOST_FOR_CENTRAL and not solution.averaged  # for SAEM it is an approximation anyway
+    points = np.clip(theta + (np.r_[steps, -steps] if central else steps / 2), space.lower, space.upper)
     gradients: list[Any] = []
     for part in np.array_split(points, min(len(points), -(-len(points) * count // _ROWS))):
         rows = everyone(conditional, len(part))
         found, _ = evaluate(conditional, part, rows, take(solution.shares.visit, rows.subject))
         gradients.append(np.where(failed(found.status)[:, None], np.nan, found.gradient))
-    if count > _MOST_FOR_CENTRAL:
+    if not central:
         points = np.r_[points, [theta] * len(points)]
         gradients.append(
             [solution.shares.score.sum(axis=0) @ conditional.population.chain(theta[None])[0]] * len(entries)
