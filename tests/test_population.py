@@ -12,6 +12,7 @@ from scipy import linalg, optimize, special, stats
 import jaxpkpd as pk
 from jaxpkpd.cli import delivery, main
 from jaxpkpd.population import checkpoint
+from jaxpkpd.population.bootstrap import _weights
 from jaxpkpd.population.columns import time_after_dose
 from jaxpkpd.population.marginal import Rows, evaluate
 
@@ -125,8 +126,6 @@ def test_a_new_patient_gets_the_normal_posterior(linear):
 
 
 def test_a_bootstrap_replicate_is_the_fit_to_those_subjects(linear):
-    from jaxpkpd.population.bootstrap import _weights
-
     resampled = pk.bootstrap(linear, 60, seed=5)
     drawn = np.repeat(np.arange(len(Y)), _weights(np.zeros(len(Y)), 5, 7).astype(int))
     alone = pk.fit_population(LINE, as_data(Y[drawn]), observe=ERROR, **STRUCTURE)
@@ -160,6 +159,16 @@ def test_a_variance_that_collapses_is_flagged_and_leaves_the_other_errors_sound(
     assert fit.converged and fit["omega(b)"] < 0.01 and np.isnan(fit.se["omega(b)"])
     assert status["omega(b)"].startswith("collapsed") and status["omega(a)"] == "ok"
     assert fit.se["b"] == pytest.approx(fit["additive(y)"] / np.sqrt(40 * 17.5), rel=0.02)
+
+
+def test_parameters_that_the_data_hardly_reach_get_no_confident_errors():
+    model = pk.from_equations("y = a + b * c * t + d * ONE", a=pk.Parameter(0.0, omega=1.0), b=-1.0, c=1.0, d=0.0)
+    table = pd.DataFrame({"ID": np.arange(40).repeat(6), "TIME": np.tile(TIMES, 40), "DV": Y.ravel()})
+    fit = pk.fit_population(model, pk.read_data(table.assign(ONE=1.0 * (table["ID"] == 0))), observe=ERROR)
+    assert np.isnan([fit.se["b"], fit.se["c"]]).all() and fit.warnings[0].startswith("b, c: not determined")
+    # One subject's mean against the others'. A sandwich would give it no error at all.
+    spread = np.sqrt(fit["omega(a)"] ** 2 + fit["additive(y)"] ** 2 / 6)
+    assert fit.se["d"] == pytest.approx(spread * np.sqrt(1 + 1 / 39), rel=0.01)
 
 
 def test_a_variance_that_starts_at_nearly_zero_comes_back(exact):
@@ -197,11 +206,8 @@ def test_hierarchical_bayes_matches_quadrature():
     data = pk.read_data({"ID": np.arange(8).repeat(2), "TIME": [0, 1] * 8, "DV": y.ravel()})
     model = pk.from_equations("y = a", a=pk.Parameter(0.0, omega=1.0))
     priors = {"a": pk.NormalPrior(3, 2), "omega(a)": pk.LogNormalPrior(0.5, 0.8)}
-    from jaxpkpd.population.bayes import sample_population
-    from jaxpkpd.posterior.draws import Sampling
-
     observe = {"y": pk.Normal(additive=pk.Parameter(1.5, fixed=True))}
-    posterior = sample_population(model, data, observe, Sampling(ess=2000), priors=priors)
+    posterior = pk.sample(model, data, observe=observe, method="population", ess=2000, priors=priors)
     a, omega = np.meshgrid(np.linspace(0, 9, 300), np.exp(np.linspace(-4, 2.5, 300)))
     weights = stats.norm.logpdf(a, 3, 2) + stats.norm.logpdf(np.log(omega), np.log(0.5), 0.8)
     weights += sum(stats.norm.logpdf(mean, a, np.sqrt(omega**2 + 1.5**2 / 2)) for mean in y.mean(axis=1))
@@ -367,6 +373,11 @@ def test_the_command_writes_every_result(linear, tmp_path, monkeypatch, capsys):
     page = Path("out/report.html").read_text("utf-8")
     assert all(part in page for part in ("Comparison", "Bootstrap", "prediction-corrected", "NPDE", "shrinkage"))
     assert "Subject &lt;b&gt;0" in page and "<b>" not in page
+
+    Path("virtual.toml").write_text(CONFIG + "[simulate]\nvariability = true")
+    assert main(["simulate", "virtual.toml", "--out", "virtual"]) == 0
+    own, y = pd.read_csv("virtual/parameters.csv"), pd.read_csv("virtual/predictions.csv")["y"]
+    np.testing.assert_allclose(y[5::6], own["a"] + own["kappa(a, 2)"] + 5 * own["b"])
 
     mistakes = {
         ('"focei"', '"its"'): "individual, pooled, focei, foce, fo, laplace, saem",

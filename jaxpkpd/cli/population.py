@@ -17,7 +17,7 @@ from ..population.bootstrap import strata_of
 from ..population.checkpoint import Checkpoint
 from ..population.fit import fit_population
 from ..population.result import PopulationFit
-from ..population.settings import METHODS, Settings
+from ..population.settings import METHODS, STRUCTURE, Settings
 from ..population.simulation import with_random_occasions
 from ..population.variability import Effect, blocks_of
 from ..population.vpc import layout_of
@@ -25,7 +25,6 @@ from ..status import failed
 from .delivery import Outcome
 
 _ALL_METHODS = ("individual", "pooled", *METHODS)
-_STRUCTURE = ("correlated", "occasion", "omega_occasion", "correlated_occasion")
 _NOT_FOR_THE_FIT = ("vpc", "bootstrap_by", "compare", "bootstrap")
 
 
@@ -48,7 +47,7 @@ def options_of(config: Config) -> dict[str, Any]:
 def virtual_study(config: Config, model: Model, data: Data, seed: int) -> tuple[Model, Data]:
     """For `jaxpkpd simulate`: random subjects, with the correlations and occasions of `[population]`."""
     with config._section("population") as section:
-        settings = Settings(**{key: section[key] for key in _STRUCTURE if key in section})
+        settings = Settings(**{key: section[key] for key in STRUCTURE if key in section})
         settings.require_occasion()
         if not settings.omega_occasion or any(it.omega is not None for it in take_apart(model).settings):
             model = virtual_population(model, data, seed=seed, correlated=settings.correlated)
@@ -105,9 +104,8 @@ def _analyse(config: Config, cores: int | None, checkpoint: Checkpoint) -> Outco
 
 
 def fit_to_config(config: Config, cores: int | None, out: Path) -> Outcome:
-    """The checkpoint lies beside the result folder, which appears only when all is done."""
-    out = out.resolve()
-    checkpoint = Checkpoint(path := out.with_name(f"{out.name}.checkpoint"))
+    """A new result folder appears only when all is done, so until then the checkpoint lies beside its place."""
+    checkpoint = Checkpoint(path := out / "fit.checkpoint" if out.is_dir() else out.with_name(f"{out.name}.checkpoint"))
     if path.exists():
         print(f"Going on from {path}, as far as it is of this same analysis", file=sys.stderr)
     try:

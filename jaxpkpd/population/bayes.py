@@ -26,7 +26,7 @@ from ..objective.space import LINEAR, space_of
 from ..posterior.density import Posed
 from ..posterior.draws import Draws, Sampling, Start
 from ..posterior.predictive import Predictive
-from ..posterior.priors import priors_of
+from ..posterior.priors import Priors, priors_of
 from ..posterior.result import Posterior, posterior_of
 from ..posterior.run import check_size, draw
 from ..posterior.target import Batch, Target, seeds_for
@@ -38,6 +38,7 @@ from .fit import fit_population
 from .hierarchy import HierarchicalDensity, Member, Unfolded, Wiring, unfold
 from .individuals import Individuals
 from .problem import Population
+from .settings import STRUCTURE
 from .variability import spans
 
 LKJ, OMEGA_DF = 2.0, 4.0  # of the default priors
@@ -185,6 +186,21 @@ def _frame(quantities: _Quantities, x: np.ndarray, information: Any, groups: int
     return Frame.of(*jax.tree.map(lambda it: np.repeat(it[None], groups, axis=0), (centre, factor)))
 
 
+def _defaults(population: Population, known: Priors, priors: Mapping[str, Any]) -> dict[str, Any]:
+    """For `posterior_of`: the entries with a default prior, and a test for typical values that it still dominates."""
+    sampled = ~population.space.held
+    typical, labels = np.count_nonzero(sampled[: population.typical]), np.array(population.labels)[sampled]
+    defaulted = [*known.is_default[0, :typical], *(label not in priors for label in labels[typical:])]
+
+    def mostly_default(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+        size = known.counted.shape[1]
+        return np.pad(
+            known.mostly_default(lower[:, :size], upper[:, :size])[:, :typical], [(0, 0), (0, len(labels) - typical)]
+        )
+
+    return {"defaulted": defaulted, "mostly_default": mostly_default}
+
+
 def posterior_from(
     individuals: Individuals,
     settings: Sampling,
@@ -228,22 +244,6 @@ def posterior_from(
     quantities = quantities_of(likelihood := likelihoods[used.max()])
     points = quantities.unfolded(found.position, np.arange(groups)).point.reshape(count, *found.position.shape[1:3], -1)
     posed, own = Posed._make([population.problem, _Unbounded()]), Layout((False,) * points.shape[-1], 1)
-    defaulted = np.zeros(np.count_nonzero(sampled), bool)
-    defaulted[:] = [label not in (priors or {}) for label in np.array(population.labels)[sampled]]
-    typical = np.count_nonzero(sampled[: population.typical])
-    if known is not None:
-        defaulted[:typical] = known.is_default[0, :typical]
-
-    def mostly_default(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-        vague = np.zeros(lower.shape, bool)
-        if known is not None:
-            limits = (
-                np.pad(it[:, :typical], [(0, 0), (0, known.counted.shape[1] - typical)], constant_values=1)
-                for it in (lower, upper)
-            )
-            vague[:, :typical] = known.mostly_default(*limits)[:, :typical]
-        return vague
-
     return posterior_of(
         found,
         layout,
@@ -251,8 +251,7 @@ def posterior_from(
         quantities.entries(),
         ids=individuals.ids,
         status=np.where(failed(status), status, found.status.repeat(layout.subjects)),
-        mostly_default=mostly_default,
-        defaulted=defaulted,
+        **({} if known is None else _defaults(population, known, priors or {})),
         way=describe_ways([it.program.way.name for it in likelihoods], used.repeat(layout.subjects)),
         notices=population.data.layout.notices,
         predictive=Predictive(
@@ -274,23 +273,10 @@ def sample_population(
     **structure: Any,
 ) -> Posterior:
     """Hierarchical Bayes, started from a FOCEI fit. `structure` describes the random effects, as for that fit."""
-    if unknown := structure.keys() - {
-        "correlated",
-        "occasion",
-        "omega_occasion",
-        "correlated_occasion",
-        "fixed",
-        "starts",
-    }:
+    if unknown := structure.keys() - {*STRUCTURE, "fixed", "starts"}:
         raise InputError(f"sampling a population takes no option {min(unknown)}")
     of_typical = {name: prior for name, prior in (priors or {}).items() if not name.startswith("omega")}
-    options: dict[str, Any] = {
-        "information": "none",
-        "tolerance": 1e-2,
-        "solver": solver,
-        "cores": cores,
-        "progress": progress,
-    }
-    fit = fit_population(model, data, observe=observe, priors=of_typical, **options, **structure)
+    structure |= {"solver": solver, "cores": cores, "progress": progress, "information": "none", "tolerance": 1e-2}
+    fit = fit_population(model, data, observe=observe, priors=of_typical, **structure)
     check_names(fit.population.blocks, [it[0] for it in fit.population.parameters], (), priors)
     return posterior_from(fit.individuals(), settings, np.nan_to_num(fit.solution.information), priors)

@@ -66,6 +66,7 @@ class Individuals:
         )
         low, high = (space.natural(self.point + side * reach * sd)[0] for side in (-1, 1))
         error = np.sqrt(((rows @ self.point_covariance) * rows).sum(axis=2))
+        error[error == 0] = np.nan  # no effect reaches it, so its error is the population's
         # A constant that is above 0 for everyone is most likely a product of log-normal terms.
         positive = np.all(~(constant <= 0), axis=0) & ~np.any(
             rows[..., entries[space.scale[entries] == LINEAR]] != 0, axis=(0, 2)

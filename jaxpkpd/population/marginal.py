@@ -12,6 +12,7 @@ t = ½ tr(M ∂F/∂u) and s = (I + LᵀAL)⁻¹Lᵀt, the implicit function the
 FOCE takes A and ∂F/∂u from differences of g and F, which are exact. That needs no second compiled function.
 """
 
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -80,9 +81,9 @@ def _around(
     conditional: Conditional, subjects: np.ndarray, visit: Visit, entries: np.ndarray, central: bool = True
 ) -> tuple[Any, ...]:
     """Steps along `entries`, and the changes in g and F to each side: (rows, sides, entries, ...) arrays."""
-    (count, size), found, sides = visit.point.shape, visit.found, np.array([1, -1][: 1 + central])
+    size, found, sides = visit.point.shape[1], visit.found, np.array([1, -1][: 1 + central])
     width = np.minimum(1.0, 10 / np.sqrt(np.diagonal(found.fisher, axis1=1, axis2=2)[:, entries] + 1e-300))
-    steps = width * np.clip(3 * np.sqrt(conditional.population.precision), 1e-4 if central else 0, 1e-2)
+    steps = width * (np.clip(3 * np.sqrt(conditional.population.precision), 1e-4, 1e-2) if central else 2e-7)
     points = visit.point[:, None, None] + steps[:, None, :, None] * sides[:, None, None] * np.eye(size)[entries]
     near = conditional.at(subjects.repeat(len(sides) * len(entries)), points.reshape(-1, size))
     gradient = near.gradient.reshape(points.shape) - found.gradient[:, None, None]
@@ -224,12 +225,8 @@ def evaluate(
 ) -> tuple[Found, Shares]:
     """Minus the log-likelihood of each group at its row of `theta`."""
     population = conditional.population
-    (centres, factors), cells, first_order = (
-        population.centre_and_factor(theta),
-        population.cells,
-        population.settings.method == "fo",
-    )
-    size = centres.shape[1] + len(cells.rows)
+    (centres, factors), cells = population.centre_and_factor(theta), population.cells
+    size, first_order = centres.shape[1] + len(cells.rows), population.settings.method == "fo"
     information, slabs = np.zeros((len(theta), size, size)), []
     for slab, part in rows.slabs(2 * centres.shape[1] ** 3):
         centre, factor, subjects = centres[slab.group], factors[slab.group], slab.subject
@@ -237,19 +234,14 @@ def evaluate(
             found = conditional.at(subjects, centre, trial=trial or near is not None)
             visit = Visit(np.zeros(factor[:, 0].shape), centre, found, found.status == Status.TOO_MANY_STEPS)
         else:
-            before = (
-                near
-                if near is None or len(subjects) == len(near.z)
-                else jax.tree.map(lambda it, part=part: it[part], near)
-            )
+            before = near if slab is rows else jax.tree.map(operator.itemgetter(part), near)
             visit = find_modes(conditional, subjects, centre, factor, before, thorough, trial)
         visit = _harmless(visit)
         if failed(visit.found.status).any() and len(theta) == 1:  # the trial is rejected, whatever the rest may be
             slabs.append(Shares(visit, visit.joint(), np.zeros((len(subjects), size))))
             continue
-        value, by_centre, by_factor, slopes = (_first_order if first_order else _conditional)(
-            conditional, subjects, visit, factor
-        )
+        terms = _first_order if first_order else _conditional
+        value, by_centre, by_factor, slopes = terms(conditional, subjects, visit, factor)
         slabs.append(Shares(visit, value, np.hstack([by_centre, by_factor[:, cells.rows, cells.columns]])))
         each = expected_information(population, factor, visit.found.fisher, slopes)
         information[slab.group[slab.starts]] += slab.total(each)

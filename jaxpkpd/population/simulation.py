@@ -159,6 +159,6 @@ def replicates(conditional: Conditional, theta: np.ndarray, count: int, seed: An
         else:
             keys = random_keys(seed, subjects[0], len(rows))
             values = population.subjects.map(conditional.functions(_Noise)[0], rows, points, found.prediction, keys)
-        values = population.by_record(values).reshape(count, len(subjects), *present.shape[1:])
-        drawn[:, first[subjects[0]] : first[subjects[-1] + 1]] = values[:, present[subjects]]
+        table = population.by_record(values).reshape(count, len(subjects), *present.shape[1:])
+        drawn[:, first[subjects[0]] : first[subjects[-1] + 1]] = table[:, present[subjects]]
     return drawn

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..batch.task import take
+from ..errors import listed
 from ..objective.space import LINEAR, Space
 from ..optimise.information import covariance
 from ..status import Status, failed
@@ -17,6 +18,8 @@ from .variability import spans
 _LEAST_FOR_SANDWICH = 8  # subjects
 _MOST_FOR_CENTRAL = 300  # subjects; with more, a standard error is so short a step that one side will do
 _ROWS = 2**13
+_CURVED, _CLEARLY_CURVED = 1e-7, 0.02
+_THIN = 0.05  # a sandwich's variance over the Hessian's; it is 0 for a parameter that only one subject informs
 _RUN_OFF = (Status.AT_LOWER_BOUND, Status.AT_UPPER_BOUND, Status.RUNS_TO_ZERO, Status.RUNS_AWAY)
 
 
@@ -25,7 +28,6 @@ class Uncertainty(NamedTuple):
 
     covariance: np.ndarray
     status: np.ndarray
-    of_theta: np.ndarray  # the covariance of θ
     notes: list[str]
 
 
@@ -57,10 +59,11 @@ def _hessian(conditional: Conditional, solution: Solution, entries: np.ndarray, 
     return np.where(abs(hessian - hessian.T) <= 0.1 * np.outer(size, size), (hessian + hessian.T) / 2, np.nan)
 
 
-def _is_positive(matrix: np.ndarray, entries: np.ndarray) -> bool:
+def _least_curvature(matrix: np.ndarray, entries: np.ndarray) -> float:
+    """The least eigenvalue over `entries`, with the diagonal scaled to 1."""
     part = matrix[np.ix_(entries, entries)]
     size = np.sqrt(abs(np.diagonal(part))) + 1e-150
-    return bool(np.isfinite(part).all() and np.linalg.eigvalsh(part / np.outer(size, size)).min(initial=1) > 1e-7)
+    return np.linalg.eigvalsh(part / np.outer(size, size)).min(initial=1) if np.isfinite(part).all() else np.nan
 
 
 def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray, np.ndarray, list[str]]:
@@ -86,10 +89,16 @@ def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray,
     if settings.information != "expected":  # SAEM has no objective to differentiate, so FOCEI's stands in
         held = space.held | faint | np.isin(status, (Status.AT_LOWER_BOUND, Status.AT_UPPER_BOUND))
         hessian = _hessian(conditional, solution, np.flatnonzero(~held), 1 / np.sqrt(np.diagonal(information)))
-        for left_out in (held, held | np.isin(status, _RUN_OFF), held | (status != Status.OK)):
-            if _is_positive(hessian + prior, np.flatnonzero(~left_out)):
+        # Where the expected information is flat, the Hessian must clearly say otherwise: its rounding is not enough.
+        doubted = status == Status.NOT_DETERMINED
+        for left_out, least, overrules in (
+            (held, _CLEARLY_CURVED if doubted.any() else _CURVED, True),
+            (held | (np.diagonal(inverse) == 0), _CURVED, False),
+            (held | (status != Status.OK), _CURVED, False),
+        ):
+            if _least_curvature(hessian + prior, np.flatnonzero(~left_out)) > least:
                 inverse, verdict = invert(np.nan_to_num(hessian), left_out)
-                status = np.where(left_out, status, verdict)
+                status = np.where(left_out | (doubted & (not overrules)), status, verdict)
                 break
         else:
             notes.append(
@@ -97,7 +106,14 @@ def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray,
                 "errors rest on the expected information; check them with the bootstrap"
             )
     if settings.information == "sandwich" and np.count_nonzero(population.study.counts) >= _LEAST_FOR_SANDWICH:
-        inverse = inverse @ (solution.scores.T @ solution.scores + prior) @ inverse
+        sandwich = inverse @ (solution.scores.T @ solution.scores + prior) @ inverse
+        thin = ((np.diagonal(sandwich) < _THIN * np.diagonal(inverse)) & (status == Status.OK))[: population.typical]
+        if not thin.any():
+            return sandwich, status, notes
+        notes.append(
+            f"{listed(np.array(population.labels)[np.flatnonzero(thin)])}: too few subjects bear on it for a sandwich, "
+            "so all standard errors are from the inverse Hessian"
+        )
     return inverse, status, notes
 
 
@@ -137,11 +153,11 @@ def uncertainty(conditional: Conditional, solution: Solution) -> Uncertainty:
     population, theta, size = conditional.population, solution.theta, len(solution.theta)
     if solution.status != Status.OK or not population.settings.estimates or population.space.held.all():
         unknown = np.full((size, size), np.nan)
-        return Uncertainty(unknown, np.full(size, solution.status or Status.NO_STANDARD_ERROR), unknown, [])
+        return Uncertainty(unknown, np.full(size, solution.status or Status.NO_STANDARD_ERROR), [])
     matrix, status, notes = _of_theta(conditional, solution)
     steps = 1e-6 * np.eye(size)
     slopes = (population.described(theta + steps) - population.described(theta - steps)).T / 2e-6
     described = slopes @ matrix @ slopes.T
     status = _statuses(population, theta, status, np.sqrt(np.diagonal(described)), notes)
     usable = np.where(status == Status.OK, 1.0, np.nan)
-    return Uncertainty(described * np.outer(usable, usable), status, matrix, notes)
+    return Uncertainty(described * np.outer(usable, usable), status, notes)
