@@ -28,6 +28,7 @@ KINETICS = {"ka": 1.2, "CL": 4.0, "V": 40.0, "power": 0.75, "omega(ka)": 0.5, "o
 KINETICS |= {"proportional(cp)": 0.15}
 DYNAMICS = {"R0": 100.0, "kout": 0.15, "IC50": 1.0, "omega(R0)": 0.15, "omega(IC50)": 0.4, "additive(R)": 4.0}
 RICH = [0.25, 0.5, 1, 2, 4, 6, 8, 12, 24, 36]
+FIRST_SEED = 1000  # lower ones served to tune the search
 
 
 class Design(NamedTuple):
@@ -81,7 +82,7 @@ def replicate(design, method, seed):
 
 def study(name, method, replicates):
     design, began = DESIGNS[name], time.process_time()
-    table = pd.concat(replicate(design, method, seed) for seed in range(replicates))
+    table = pd.concat(replicate(design, method, seed) for seed in range(FIRST_SEED, FIRST_SEED + replicates))
     fits = table.groupby("id")[["converged", "iterations"]].first()
     print(
         f"\n{name}, {method}: {fits['converged'].sum()} of {replicates} converged, in a median of "

@@ -189,7 +189,7 @@ def _frame(quantities: _Quantities, x: np.ndarray, information: Any, groups: int
 def _defaults(population: Population, known: Priors, priors: Mapping[str, Any]) -> dict[str, Any]:
     """For `posterior_of`: the entries with a default prior, and a test for typical values that it still dominates."""
     sampled = ~population.space.held
-    typical, labels = np.count_nonzero(sampled[: population.typical]), np.array(population.labels)[sampled]
+    typical, labels = int(sampled[: population.typical].sum()), np.array(population.labels)[sampled]
     defaulted = [*known.is_default[0, :typical], *(label not in priors for label in labels[typical:])]
 
     def mostly_default(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:

@@ -106,6 +106,12 @@ def _by_search(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: 
 def _with_rivals(conditional: Conditional, checkpoint: Checkpoint, bar: Any) -> Solution:
     population = conditional.population
     first = _by_search(conditional, _starts(conditional), checkpoint.stage("fit", population), bar)
+    if failed(first.status) and first.iterations == 1:
+        # From a rough start a prediction can be 0 to the solver. Wider omegas let each subject reach its data.
+        effects = population.is_sd & (np.arange(len(first.theta)) >= population.typical) & ~population.space.held
+        wide = np.minimum(np.where(effects, np.maximum(first.theta, 0.0) + 0.5, first.theta), population.space.upper)
+        second = _by_search(conditional, wide[None], checkpoint.stage("wide fit", population), bar)
+        first = first if failed(second.status) else second
     if population.settings.starts or failed(first.status) or first.iterations >= Descent.of(conditional).limit:
         return first
     if (start := better_start(conditional, first.theta, first.value)) is None:

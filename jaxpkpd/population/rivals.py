@@ -9,6 +9,7 @@ a rival must also be nearer to the starting values, which are all that says whic
 """
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from .problem import Population
 from .search import Descent
 
 CLEAR_LEAD = 2.0  # in the log-likelihood; below it, the given start decides
-_PAIRS, _ITERATIONS, _MOST_TRIED = 5, 14, 2
+_RANDOM, _ITERATIONS, _MOST_TRIED = 4, 14, 2
 _LEAST_SUBJECTS, _LEAST_OBSERVATIONS = 8, 80
 _APART, _RUN_OFF = 1.0, 5.0  # on a log scale
 
@@ -53,21 +54,32 @@ def _distance(population: Population, theta: np.ndarray, estimate: np.ndarray) -
     return np.linalg.norm((theta - space.start)[..., typical] * counted, axis=-1)
 
 
+def _scattered(theta: np.ndarray, start: np.ndarray, movable: np.ndarray) -> np.ndarray:
+    """A rival differs from `theta` in a few entries, which lie on the other side of the start. So these starts put
+    each pair of the furthest entries there, and then the furthest three; a few more move entries at random."""
+    away, rng = start - theta, np.random.default_rng(0)
+    furthest = np.argsort(-abs(away) * movable * (abs(away) < _RUN_OFF))[:4]
+    chosen = np.array(
+        [np.isin(np.arange(len(theta)), it) for it in (*itertools.combinations(furthest, 2), furthest[:3])]
+    )
+    mirrored = np.where(chosen & movable, start + np.clip(away, -_APART, _APART), theta)
+    moved = (rng.random((_RANDOM, len(theta))) < 0.6) & movable
+    return np.r_[mirrored, np.where(moved, start + rng.uniform(-1.5, 1.5, moved.shape), theta)]
+
+
 def _pooled_optima(conditional: Conditional, theta: np.ndarray) -> np.ndarray:
     """Those that are about as good as the one that `theta` leads to, and far from it; the best first."""
     population = conditional.population
-    space, size, rng = population.space, len(theta), np.random.default_rng(0)
+    space, size = population.space, len(theta)
     free = ~space.held & (np.arange(size) < population.typical) & (space.scale != LINEAR)  # these have a step limit
     structural = free & ~np.isin(np.arange(size), np.flatnonzero(population.is_error))
-    moves = rng.choice([-1, 1], (_PAIRS, size)) * rng.uniform(0.5, 1.5, (_PAIRS, size))
-    scattered = space.start + np.r_[moves, -moves]
-    starts = np.r_[theta[None], np.where(structural, scattered, theta)]
+    starts = np.r_[theta[None], _scattered(theta, space.start, structural)]
     starts[:, population.sds] += free[population.sds]  # without random effects, the errors take up more
     starts = np.clip(starts, space.lower, space.upper)
     rows = Rows.of(np.tile(_some_subjects(population.study.counts), (len(starts), 1)))
     found = Descent(conditional, free, 0.05, _ITERATIONS, _pooled)(starts, rows, *_pooled(conditional, starts, rows))
     values, kept = np.where(failed(found.status), np.inf, found.found.value), [0]
-    near = _distance(population, found.theta, theta) < _distance(population, theta, theta) + _APART / 2
+    near = _distance(population, found.theta, theta) < _distance(population, theta, theta) + _APART
     for k in np.argsort(values):
         apart = (found.theta[k] - found.theta[kept]) * structural
         distinct = ((apart * times(found.information[kept], apart)).sum(axis=1) > 100) & (
