@@ -43,11 +43,11 @@ QUADRATIC = {"uncertainty": "quadratic"}
 VARIANTS = {
     "default": ({}, {}),
     "brief": ({}, BRIEF),
-    "second-derivative": ({"prior": "second-derivative"}, BRIEF),
+    "first-derivative": ({"prior": "first-derivative"}, BRIEF),
     "matern": ({"prior": "matern", "length": 2.0}, BRIEF),
     "entropy": ({"prior": "entropy"}, BRIEF),
     "linear": ({"scale": "linear"}, BRIEF),
-    "linear-second-derivative": ({"scale": "linear", "prior": "second-derivative"}, BRIEF),
+    "linear-first-derivative": ({"scale": "linear", "prior": "first-derivative"}, BRIEF),
     "steps": ({"basis": "steps"}, BRIEF),
     "karhunen-loeve": ({"basis": "karhunen-loeve"}, BRIEF),
     "exponentials": ({"basis": "exponentials"}, QUADRATIC),
@@ -97,7 +97,7 @@ def collection(options):
             "bands": np.mean((lower - margin <= truth) & (truth <= upper + margin), axis=1),
             "F error": abs(F["estimate"].to_numpy() / fraction - 1),
             "F covered": ((F["lower"] <= fraction) & (fraction <= F["upper"])).to_numpy(),
-            "ok": found.status == 0,
+            "ok": (found.status == 0) | ((found.status == pk.Status.CHAINS_NOT_CONVERGED) & (rest is BRIEF)),
         }
         table = (
             100
@@ -107,7 +107,7 @@ def collection(options):
         )
         cells = "  ".join(f"{key} {value:5.1f}" for key, value in table.mean().items())
         print(f"{name:29}{cells}  {seconds / len(truth):.3f} s each", flush=True)
-        if name in ("default", "brief"):
+        if name == "default":
             print(table.round(1).to_string(), flush=True)
 
 

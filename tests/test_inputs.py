@@ -166,7 +166,17 @@ def test_the_three_methods_agree_with_scipy_on_a_nonlinear_model(bounded):
             pk.from_equations("d/dt(y) = u - 2 * y / (1 + y)"),
             pk.read_data({"TIME": TIMES, "DV": VALUES}),
             observe={"y": pk.Normal(additive=fixed(SD))},
-            inputs={"u": pk.Input(basis="steps", size=8, scale="linear", weight=20.0, lower=limits[0][0], upper=most)},
+            inputs={
+                "u": pk.Input(
+                    basis="steps",
+                    prior="first-derivative",
+                    size=8,
+                    scale="linear",
+                    weight=20.0,
+                    lower=limits[0][0],
+                    upper=most,
+                )
+            },
             bounds={"y": (None, ceiling)},
             uncertainty="none",
             method=method,

@@ -18,7 +18,7 @@ def _configs() -> dict[str, Path]:
 def list_examples() -> str:
     """Each name, with its config's first line."""
     return "\n".join(
-        f"{name:12}{path.read_text('utf-8').splitlines()[0].lstrip('# ')}" for name, path in _configs().items()
+        f"{name:14}{path.read_text('utf-8').splitlines()[0].lstrip('# ')}" for name, path in _configs().items()
     )
 
 
@@ -33,5 +33,5 @@ def copy_example(name: str) -> str:
     for source in sources:
         if not Path(source.name).exists():
             shutil.copyfile(source, source.name)
-    command = "fit" if "data" in settings else "simulate"
+    command = "deconvolve" if "inputs" in settings else "fit" if "data" in settings else "simulate"
     return f"Wrote {' and '.join(source.name for source in sources)}. Next: jaxpkpd {command} {name}.toml"

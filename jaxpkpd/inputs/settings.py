@@ -54,7 +54,7 @@ class Input:
     size: int | None = None
     breakpoints: Sequence[float] | None = None
     degree: int = 3
-    prior: str | Callable[[Any, Any], Any] = "first-derivative"
+    prior: str | Callable[[Any, Any], Any] = "second-derivative"
     length: float | None = None
     scale: str = "log"
     weight: float | str = "sampled"
@@ -94,7 +94,9 @@ class Input:
                 self.breakpoints is not None and (sized or self.basis not in ("spline", "steps"))
             ),
             'degree must be 1, 2 or 3; for 0, use the basis "steps"': self.degree not in (1, 2, 3),
-            "a second derivative needs a spline of degree 2 or 3": self.prior == "second-derivative" and smooth == 1,
+            'a spline of degree 1 has no second derivative; use the prior "first-derivative"': self.prior
+            == "second-derivative"
+            and smooth == 1,
             "a Karhunen-Loève basis comes from a derivative or a kernel as its prior": (
                 self.basis == "karhunen-loeve" and self.prior in ("entropy", "none")
             ),
