@@ -2,16 +2,19 @@
 
 python bench/inputs.py collection [--replicates N] [VARIANT ...]
 python bench/inputs.py mouse
+python bench/inputs.py cimetidine
 """
 
 import argparse
 import os
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import integrate, stats
+from scipy import integrate, signal, stats
 
 import jaxpkpd as pk
 
@@ -43,11 +46,11 @@ QUADRATIC = {"uncertainty": "quadratic"}
 VARIANTS = {
     "default": ({}, {}),
     "brief": ({}, BRIEF),
-    "first-derivative": ({"prior": "first-derivative"}, BRIEF),
+    "second-derivative": ({"prior": "second-derivative"}, BRIEF),
     "matern": ({"prior": "matern", "length": 2.0}, BRIEF),
     "entropy": ({"prior": "entropy"}, BRIEF),
     "linear": ({"scale": "linear"}, BRIEF),
-    "linear-first-derivative": ({"scale": "linear", "prior": "first-derivative"}, BRIEF),
+    "linear-second-derivative": ({"scale": "linear", "prior": "second-derivative"}, BRIEF),
     "steps": ({"basis": "steps"}, BRIEF),
     "karhunen-loeve": ({"basis": "karhunen-loeve"}, BRIEF),
     "exponentials": ({"basis": "exponentials"}, QUADRATIC),
@@ -111,6 +114,22 @@ def collection(options):
             print(table.round(1).to_string(), flush=True)
 
 
+def cimetidine(options):
+    """The real study, by the command on its defaults. Its table is kept outside this project."""
+    config, table = (
+        Path(__file__).with_name("cimetidine.toml"),
+        options.shared / "reference/input_estimation/cimetidine.csv",
+    )
+    line, start = [sys.executable, "-m", "jaxpkpd", "deconvolve", config, "--data", table], time.perf_counter()
+    subprocess.run([*line, "--out", out := Path("results/cimetidine")], check=True)
+    fraction = pd.read_csv(out / "estimates.csv").query("parameter == 'bioavailability(u)'")["estimate"].mean()
+    curves = pd.read_csv(out / "inputs.csv").groupby("id")["estimate"]
+    double = sum(len(signal.find_peaks(np.r_[0, u], prominence=0.05 * u.max())[0]) > 1 for _, u in curves)
+    print(f"Mean F {fraction:.3f}, where urine gives 0.62; {double} of 12 have two peaks or more")
+    print(f"The command took {time.perf_counter() - start:.0f} s")
+    return abs(fraction - 0.62) > 0.07
+
+
 def mouse(options):
     import mouse_peer
 
@@ -120,8 +139,9 @@ def mouse(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=("collection", "mouse"))
+    parser.add_argument("job", choices=("collection", "mouse", "cimetidine"))
     parser.add_argument("variants", nargs="*", metavar="VARIANT", help=", ".join(VARIANTS))
     parser.add_argument("--replicates", type=int, default=10)
+    parser.add_argument("--shared", type=Path, default=Path(__file__).parents[2] / "shared")
     options = parser.parse_intermixed_args()
     sys.exit(globals()[options.job](options))

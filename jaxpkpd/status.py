@@ -58,7 +58,7 @@ _MESSAGES = {
     Status.RUNS_AWAY: "no maximum: the fit improves without end as it moves on; give it a bound or a prior",
     Status.NO_MAXIMUM: "no maximum: a parameter runs to 0 or without end, as its own status says",
     Status.NOT_CONVERGED: "not converged: try other starting values, or more iterations",
-    Status.UNDEFINED_OUTPUT: "an output is not a number at some times",
+    Status.UNDEFINED_OUTPUT: "an output is not a number at some times, or in some draws",
     Status.MOSTLY_DEFAULT_PRIOR: "mostly the default prior: the data say little about it, so give it a prior or fix it",
     Status.CHAINS_NOT_CONVERGED: (
         "not converged: sampling reached its limit before its target of ESS and R-hat; raise max_iterations, or give "

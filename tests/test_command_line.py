@@ -162,3 +162,19 @@ def test_priors_error_models_and_further_intervals_from_a_config():
         assert list(other["parameter"]) == list(wald["parameter"])
         np.testing.assert_allclose(other["lower"], wald["lower"], rtol=0.1)
     assert "Profile likelihood" in Path("out/report.html").read_text("utf-8")
+
+
+def test_sample_writes_medians_diagnostics_and_draws():
+    Path("line.csv").write_text("TIME,DV\n0,1.1\n1,2.9\n2,5.2\n3,6.8\n")
+    Path("line.toml").write_text(
+        'data = "line.csv"\n[model]\nequations = "y = a + b * t; twice = 2 * b"\n'
+        "[parameters]\na = { value = 0, prior = { cauchy = [0, 10] } }\nb = 1\n"
+        "[observations]\ny = { additive = { value = 0.2, fixed = true } }\n[sample]\nseed = 3\n[fit]\nstarts = 1\n"
+    )
+    assert main(["sample", "line.toml", "--out", "out"]) == 0
+    estimates, draws = read("out/estimates.csv").set_index("parameter"), read("out/draws.csv")
+    assert list(estimates["estimate"]) == pytest.approx(list(draws[["a", "b", "twice"]].median()))
+    assert estimates.loc["b", "estimate"] == pytest.approx(1.94, abs=0.02) and set(estimates["status"]) == {"ok"}
+    assert read("out/diagnostics.csv")["ess_tail"].min() >= 1000 and len(read("out/predictions.csv")) == 4
+    assert json.loads(Path("out/summary.json").read_text())["seed"] == 3
+    assert all(title in Path("out/report.html").read_text("utf-8") for title in ("Traces", "Pairs", "Default priors"))

@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import integrate, interpolate, optimize, stats
+from scipy import integrate, interpolate, optimize, signal, stats
 
 import jaxpkpd as pk
 from jaxpkpd.cli import delivery, main
+from jaxpkpd.config.load import load
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 TIMES, K, SD, WEIGHT = np.r_[np.arange(1, 9) / 2, 5, 6, 7, 8], 0.7, 0.05, 2.0
@@ -304,6 +305,66 @@ def test_the_eflornithine_example_finds_its_bioavailabilities(command):
     rows = estimates.query("parameter == 'bioavailability(u)'")
     assert ((rows["lower"] < [0.3, 0.38]) & (rows["upper"] > [0.3, 0.38])).all() and (estimates["status"] == "ok").all()
     assert list(inputs)[:6] == ["id", "input", "time", "estimate", "lower", "upper"]
+
+
+def test_the_mouse_example_finds_the_intake_and_a_measured_intake_gives_the_activity():
+    config, days = load(CONFIGS / "mice.toml"), np.arange(-9, 30.01, 0.25)
+    truth = 12 * (1 - 0.7 * 30 / 31 * (days > 0) * (1 - np.exp(-2 * days)) * np.exp(-days / 8))
+    found = pk.estimate_input(
+        config.model(), config.data(), observe=config.observe(), inputs=config.inputs(), uncertainty="quadratic"
+    )
+    band = found.inputs(days).query("id == '30 mg/kg'")
+    assert np.mean((band["lower"] < truth) & (truth < band["upper"])) > 0.85 and band["estimate"].min() < 8
+
+    weighed = pd.read_csv(CONFIGS / "mice.csv").query("ID == '30 mg/kg'")[["TIME", "DV"]]
+    table = pd.DataFrame({"TIME": days, "eaten": truth}).merge(weighed, how="left")
+    text = config.settings["model"]["equations"] + "EI = linear(eaten)"
+    model = pk.from_equations(text, K=fixed(2.2), lambda0=fixed(0.25), activity=0.05)
+    fit = pk.fit(model, pk.read_data(table), observe=config.observe(), starts=1, checks=False)
+    assert fit["activity"][0] == pytest.approx(0.194, abs=0.01)
+
+
+def test_cimetidine_has_two_peaks_and_the_bioavailability_of_its_urine_data(shared):
+    """At the MAP. The default command, with MCMC, is checked in bench/inputs.py."""
+    config = load(CONFIGS.parent / "bench/cimetidine.toml", shared / "reference/input_estimation/cimetidine.csv")
+    found = pk.estimate_input(
+        config.model(), config.data(), observe=config.observe(), inputs=config.inputs(), uncertainty="none"
+    )
+    peaks = [
+        len(signal.find_peaks(np.r_[0, u], prominence=0.05 * u.max())[0])
+        for _, u in found.inputs().groupby("id")["map"]
+    ]
+    assert found["bioavailability(u)"].mean() == pytest.approx(0.62, abs=0.07) and np.sum(np.array(peaks) > 1) >= 5
+
+
+def test_a_wavy_input_is_not_taken_for_noise_whatever_its_sign_or_the_tables_empty_rows():
+    times = np.arange(1, 41) / 4
+    wave = (K * np.sin(3 * times) - 3 * np.cos(3 * times) + 3 * np.exp(-K * times)) / (K * K + 9) * 4
+    values = wave - 3 / K * (1 - np.exp(-K * times)) + np.random.default_rng(0).normal(0, SD, 40)
+    found = pk.estimate_input(
+        pk.from_equations("d/dt(y) = -k * y", k=fixed(K)),
+        pk.read_data({"TIME": [*times, 72], "y": [*values, np.nan]}),
+        observe={"y": pk.Normal(additive=0.1)},
+        inputs={"u": pk.Input(compartment="y", scale="linear")},
+        uncertainty="quadratic",
+    )
+    curve = found.inputs()
+    truth = 4 * np.sin(3 * curve["time"]) - 3
+    assert curve["time"].max() == 10 and np.mean((curve["lower"] < truth) & (truth < curve["upper"])) > 0.9
+    assert found["additive(y)"][0] == pytest.approx(SD, rel=0.4)
+
+
+def test_an_input_whose_beginning_is_in_doubt_is_refused():
+    data = pk.read_data({"ID": [1, 1, 2, 2], "TIME": [0, 1, 0.5, 1], "AMT": [10, 0, 0, 0], "DV": [np.nan, 5, 2, 3]})
+    with pytest.raises(pk.DataError, match=r'subject "2" starts at time 0\.5'):
+        pk.estimate_input(
+            pk.from_equations("d/dt(y) = u - y"), data, observe={"y": pk.LogNormal(0.1)}, inputs={"u": pk.Input()}
+        )
+
+
+def test_bounds_that_conflict_are_a_failure():
+    found = linear(uncertainty="none", lower=1.0, options={"bounds": {"y": (None, 0.5)}})
+    assert found.status[0] == pk.Status.BEYOND_BOUNDS and found.inputs()["estimate"].isna().all()
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,10 @@ def _deconvolve(config: Config, cores: int | None) -> Outcome:
     if posterior := result.posterior:
         files |= {"diagnostics.csv": posterior.diagnostics(), "runs.csv": posterior.runs()}
         files |= {"draws.csv": posterior.draws_frame()} if save else {}
-    totals = {name: float(np.nansum(getattr(result, name))) for name in ("log_likelihood", "ofv", "log_evidence")}
+    totals = {
+        name: float(np.sum(getattr(result, name)[~failed(result.status)]))
+        for name in ("log_likelihood", "ofv", "log_evidence")
+    }
     return Outcome(result, files, totals | {"uncertainty": result.uncertainty, "seed": options.get("seed", 0)})
 
 

@@ -60,7 +60,7 @@ SCHEMA = {
     "inputs": Each(
         {
             **dict.fromkeys(("dose", "weight"), NUMBER_OR_COLUMN),
-            **dict.fromkeys(("where", "basis", "prior", "scale"), str),
+            **dict.fromkeys(("compartment", "where", "basis", "prior", "scale"), str),
             **{key: [float] for key in ("span", "breakpoints", "weight_prior")},
             **dict.fromkeys(("length", "lower", "upper", "start"), float),
             **dict.fromkeys(("size", "degree"), int),

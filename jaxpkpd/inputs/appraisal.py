@@ -21,6 +21,7 @@ class Appraisal(NamedTuple):
     freedom: Any  # Σ h
     roughness: Any  # R, of each curve
     determined: Any  # for each curve, how many of its penalised directions the data determine
+    shows: Any  # and whether it has any effect on the observations
     informing: Any  # for each entry, how many observations it is the SD of
     absorbed: Any  # and the sum of their leverages
     gradient: Any
@@ -49,6 +50,7 @@ def appraise(objective: InputObjective, x: Array, integrated: Array, setup: Setu
         jnp.sum(leverage),
         jnp.stack(roughness),
         jnp.stack(determined),
+        jnp.stack([jnp.any(rows.location[:, at] != 0) for at in objective.spans()]),
         rows.scale.sum(axis=0),
         leverage @ rows.scale,
         found.gradient - prior.gradient,

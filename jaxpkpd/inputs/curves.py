@@ -40,6 +40,7 @@ class Form:
     is_log: bool
     nodes: int  # 1 for steps, otherwise 4
     size: int
+    compartment: str | None  # that it flows into, unless the model reads it
 
     @property
     def is_parametric(self) -> bool:

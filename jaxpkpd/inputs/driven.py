@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from ..errors import ModelError
+from ..errors import ModelError, suggest
 from ..model.base import Covariates, Dosing, Model, State
 from ..model.parameter import Parameter
 from .curves import Form
@@ -62,7 +62,13 @@ class WithInputs(Model):
         return self.model.initial(self._seen(None, covariates))
 
     def rates(self, t: Array, state: State, covariates: Covariates) -> Mapping[str, Any]:
-        return self.model.rates(t, state, self._seen(t, covariates))
+        rates = dict(self.model.rates(t, state, self._seen(t, covariates)))
+        for form in self.forms:
+            if (into := form.compartment) is not None:
+                if into not in rates:
+                    raise ModelError(f'input {form.name}: there is no compartment "{into}"{suggest(into, rates)}')
+                rates[into] = rates[into] + self._input(form, t)
+        return rates
 
     def outputs(self, t: Array, state: State, covariates: Covariates) -> Mapping[str, Any]:
         return self.model.outputs(t, state, self._seen(t, covariates))

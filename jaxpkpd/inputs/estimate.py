@@ -14,8 +14,10 @@ from ..model.base import Model
 from ..objective.observation import Observation
 from ..posterior.draws import Sampling
 from ..posterior.result import posterior_of
+from ..report.tables import name_subjects
 from ..solve.settings import Solver
 from ..status import Status, failed
+from .levels import at_the_best_levels
 from .optimum import Maximiser
 from .problem import limits_of, pose_inputs
 from .quantities import Quantities
@@ -28,7 +30,7 @@ from .weights import choose
 METHODS = ("single-shooting", "multiple-shooting", "collocation")
 _SAMPLING: dict[str, Any] = {"ess": 400, "draws": 500}  # where the defaults differ from those of `sample`
 # A long trajectory nearly always ends beyond some bound, so there the steps are single, and many.
-_WITHIN_BOUNDS = {"sampler": "mala", "max_iterations": 32_000}
+_WITHIN_BOUNDS: dict[str, Any] = {"sampler": "mala", "max_iterations": 32_000}
 
 
 @serial_blas()
@@ -86,7 +88,9 @@ def estimate_input(
     defaults = ({} if "ess" in sampling else _SAMPLING) | (_WITHIN_BOUNDS if walled else {})
     settings = Sampling(**defaults | sampling, seed=seed)
     general, bounds = Settings(solver=solver or Solver(rtol=1e-5), cores=cores, progress=progress), dict(bounds or {})
-    problem = pose_inputs(model, data, observe, inputs, list(bounds), method == "collocation", general)
+    problem = at_the_best_levels(
+        pose_inputs(model, data, observe, inputs, list(bounds), method == "collocation", general)
+    )
     problem = problem._replace(setup=problem.setup._replace(limits=limits_of(problem, bounds)))
     if method != METHODS[0] and (problem.shared & ~problem.is_sd & ~problem.is_weight).any():
         raise InputError(f"{method} takes each subject alone; with shared parameters use single-shooting")
@@ -101,8 +105,13 @@ def estimate_input(
     elif failed(solved.status).any():
         solved.status[~failed(solved.status)] = Status.ANOTHER_SUBJECT_FAILED
     seen, quantities, posterior = solved.seen, Quantities(problem), None
-    if (sound := ~failed(solved.status)).any() and not np.any(seen.freedom[sound] > 0):
-        raise ModelError("the observed outputs do not depend on the inputs")
+    sound = ~failed(solved.status)
+    for piece, shows in zip(problem.pieces, seen.shows.T):
+        if (hidden := sound & piece.present() & ~shows).any():
+            whose = name_subjects(np.array(data.ids)[hidden])
+            raise ModelError(
+                f"input {piece.label} has no effect on what is measured in {whose}; leave it out there with where"
+            )
 
     cloud, status = Cloud("none", solved.point[:, None]), solved.status
     if uncertainty == "quadratic":

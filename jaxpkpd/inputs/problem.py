@@ -6,18 +6,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
-from ..batch.nested import across, map_chunks
-from ..batch.task import Common, Padded, is_marker
+from ..batch.task import Padded, is_marker
 from ..data.dataset import Data
 from ..errors import DataError, InputError, ModelError, suggest
 from ..individual.problem import Settings, Study, assemble
 from ..individual.setup import subject_arguments
-from ..mcmc.density import Order
 from ..mcmc.frame import Layout
 from ..model.base import Model
 from ..model.parameter import take_apart
+from ..objective.matching import check_observe
 from ..objective.observation import Observation
 from ..posterior.density import MOST_ENTRIES, pose
 from ..solve.collocation import Collocation
@@ -77,7 +75,7 @@ def _check(model: Model, data: Data, inputs: Mapping[str, Input]) -> None:
         raise ModelError(f"{min(taken)} is both an input and a parameter; drop the parameter")
     if equations := getattr(model, "equations", None):
         free = equations.reads() - equations.by_kind["definition"].keys() - equations.by_kind["d/dt"].keys()
-        if unused := inputs.keys() - free:
+        if unused := {name for name, it in inputs.items() if it.compartment is None} - free:
             raise ModelError(f"the input {min(unused)} is no unknown name of the equations{suggest(min(unused), free)}")
     if data.doses is not None and data.doses.steady is not None:
         raise DataError(f"{data.layout.source}: a steady state cannot be combined with an unknown input")
@@ -93,7 +91,8 @@ def pose_inputs(
     options: Settings,
 ) -> InputProblem:
     _check(model, data, inputs)
-    pieces, subjects = pieces_of(data, inputs), np.arange(len(data))
+    check_observe(observe)
+    pieces, subjects = pieces_of(data, inputs, list(observe)), np.arange(len(data))
     data, forms = with_breakpoints(data, pieces, subjects), tuple(piece.form for piece in pieces)
     size = sum(form.size for form in forms)
     if size > MOST_ENTRIES or 32 * size * data.time.size > _MOST_BYTES:
@@ -131,68 +130,7 @@ def pose_inputs(
         is_sd=np.r_[study.is_sd, ~weights, no],
         is_weight=np.r_[study.shared & False, weights, no],
     )
-    return _at_the_best_levels(problem)
-
-
-def _at_levels(problem: InputProblem, levels: list[np.ndarray]) -> InputProblem:
-    amounts = [np.nan_to_num(level * piece.each("length"), nan=np.inf) for level, piece in zip(levels, problem.pieces)]
-    curves = [curve._replace(level=level) for curve, level in zip(problem.setup.curves, levels)]
-    return problem._replace(
-        setup=problem.setup._replace(curves=curves, amount=np.minimum(np.min(amounts, axis=0), 1.0))
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class _ByLevel:
-    """The log-likelihood with the curves' levels multiplied by each row of `factors`."""
-
-    objective: InputObjective
-
-    def __call__(self, factors: Array, x: Array, setup: Setup) -> Array:
-        def scaled(factor: Array) -> Array:
-            curves = [curve._replace(level=curve.level * it) for curve, it in zip(setup.curves, factor)]
-            trial = setup._replace(curves=curves, amount=setup.amount * factor.min())
-            return self.objective.likelihood(x, trial, Order.VALUE).value
-
-        return across(scaled, factors)
-
-
-def _at_the_best_levels(problem: InputProblem) -> InputProblem:
-    """Each curve's level is the constant that fits best, so that nothing later depends on the data's units."""
-    levels = []
-    for piece in problem.pieces:
-        guess = piece.each("dose") / piece.each("length")
-        level = (
-            np.where(guess > 0, guess, 1.0) if piece.setting.start is None else np.full(len(guess), piece.setting.start)
-        )
-        levels.append(level.astype(float))
-    unknown = np.array([piece.setting.start is None for piece in problem.pieces])
-    # All curves together from far off, and then each by itself.
-    rounds = [
-        (unknown, 100.0),
-        *((it, step) for step in (3.0, 1.2) for it in np.eye(len(unknown), dtype=bool)[unknown]),
-    ]
-    powers = np.array(sorted(range(-8, 8), key=abs))  # a tie leaves the level as it is
-    for which, step in rounds if unknown.any() else ():
-        factors, setup = step ** (powers[:, None] * which), _at_levels(problem, levels).setup
-        values = map_chunks(
-            _ByLevel(problem.objective),
-            Common(factors),
-            problem.start,
-            setup,
-            cores=problem.study.driver.cores,
-            lanes=1,
-        )
-        # Where no input fits best, the level is the largest that fits about as well.
-        good = values >= values.max(axis=1, keepdims=True) - 0.01 * (1 + abs(values.max(axis=1, keepdims=True)) * 0.01)
-        best = np.where(good.all(axis=1), 0, np.where(good, powers, -99).argmax(axis=1))
-        levels = [level * it for level, it in zip(levels, factors[best].T)]
-    for level, piece in zip(levels, problem.pieces):  # it must lie inside the bounds, for a start that does
-        lower, upper = piece.setting.bounds
-        inset = 0.05 * min(upper - lower, abs(lower) or np.inf, abs(upper) or np.inf)
-        if upper > 0 and np.isfinite(inset):
-            level[:] = np.clip(level, lower + inset, upper - inset)
-    return _at_levels(problem, levels)
+    return problem
 
 
 def limits_of(problem: InputProblem, bounds: Mapping[str, Sequence[Any]]) -> Limits | None:

@@ -99,7 +99,8 @@ class InputEstimate:
     @property
     def log_evidence(self) -> np.ndarray:
         """Each subject's marginal likelihood at the MAP's weights and SDs, by Laplace's method, without the bounds."""
-        return np.where(failed(self.status), np.nan, self.seen.log_evidence)
+        unknown = any(it.form.kind == "entropy" for it in self.maximiser.problem.pieces)  # its prior lacks a constant
+        return np.where(failed(self.status) | unknown, np.nan, self.seen.log_evidence)
 
     @property
     def quantities(self) -> Quantities:
@@ -151,6 +152,12 @@ class InputEstimate:
         problem, labels = self.maximiser.problem, self.quantities.entries(watched=False).labels()
         common = np.pad(problem.study.shared, (0, len(labels) - len(problem.study.shared)))
         status = self.posterior.entry_status[:, : len(labels)] if self.posterior else self.status[:, None] + 0 * common
+        if self.uncertainty == "quadratic":
+            first, own = problem.objective.parameters, status[:, : problem.objective.parameters]
+            vague = problem.setup.posed.priors.mostly_default(
+                *(self._summary[it][:, :first] for it in ("lower", "upper"))
+            )
+            own[vague & ~problem.study.is_sd & (own == Status.OK)] = Status.MOSTLY_DEFAULT_PRIOR
         frame = by_entry(self.ids, labels, common, self.status, self._summary | {"status": status})
         frame = frame[frame["estimate"].notna() | failed(frame["status"])]  # not the inputs that a subject lacks
         return frame.assign(status=messages(frame["status"])).reset_index(drop=True)

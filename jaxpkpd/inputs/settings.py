@@ -27,6 +27,7 @@ class Input:
     """An unknown function of time, which the model reads by its name as it would a column.
 
     Args:
+        compartment: A state that it flows into, for a model that does not read it, such as one from the library.
         dose: A number or a column. The input's total, divided by it, is reported as its bioavailability.
         where: A condition on the columns that picks the subjects or periods that have the input. In others it is 0.
         span: The times between which it is not 0. By default from a period's start to its last observation.
@@ -47,6 +48,7 @@ class Input:
         start: A typical value of u, to start from. By default the best constant is searched for.
     """
 
+    compartment: str | None = None
     dose: float | str | None = None
     where: str | None = None
     span: Sequence[float] | None = None
@@ -54,7 +56,7 @@ class Input:
     size: int | None = None
     breakpoints: Sequence[float] | None = None
     degree: int = 3
-    prior: str | Callable[[Any, Any], Any] = "second-derivative"
+    prior: str | Callable[[Any, Any], Any] = "first-derivative"
     length: float | None = None
     scale: str = "log"
     weight: float | str = "sampled"

@@ -45,6 +45,7 @@ class Cloud(NamedTuple):
         known = ~np.isnan(others)
         mean = np.sum(others, axis=1, where=known) / known.sum(axis=1)
         se = np.sqrt(np.sum((others - mean[:, None]) ** 2, axis=1, where=known) / (known.sum(axis=1) - 1))
+        se = np.where(np.isnan(mean), np.nan, se)
         lower, upper = quantiles(others.reshape(*others.shape[:2], -1), [1 - tail, tail]).reshape(2, *best.shape)
         return {"estimate": mean if self.kind == "mcmc" else best, "se": se, "lower": lower, "upper": upper}
 

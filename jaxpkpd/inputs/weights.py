@@ -6,13 +6,14 @@ import jax
 import numpy as np
 
 from ..batch.task import take
-from ..status import failed
+from ..status import Status, failed
 from .appraisal import Appraisal
 from .optimum import Maximiser
 from .settings import RULES
 from .shooting import Solved
 
 OFFSETS = np.log(10) * np.arange(-8, 8) / 2  # of the logarithms of a sweep's weights, which fill a chunk
+_SURVEY = 2 - 1.4 * np.arange(16)  # the logarithms of the weights that are tried first
 _RANGE = -25.0, 14.0  # of the logarithm of a weight
 _ROUNDS, _SETTLED = 60, 1e-3
 
@@ -25,6 +26,21 @@ class Sweep(NamedTuple):
     found: Appraisal
 
 
+def _likeliest(maximiser: Maximiser, start: np.ndarray, moving: np.ndarray) -> np.ndarray:
+    """The MAP at the best of a wide range of the `moving` weights, with the SDs as given.
+
+    The marginal likelihood can have a second optimum, in which the input is flat and all the rest is noise.
+    """
+    problem, count, first = maximiser.problem, len(_SURVEY), np.arange(len(start)) * len(_SURVEY)
+    rows, tried = np.arange(len(start)).repeat(count), np.tile(_SURVEY, len(start))[:, None]
+    solved = maximiser(take(problem.setup, rows), np.where(moving[rows], tried, start[rows]), jointly=False)
+    evidence = np.where(solved.status == Status.OK, np.nan_to_num(solved.seen.log_evidence, nan=-1e300), -1e300)
+    evidence = evidence.reshape(len(start), count)
+    if (problem.shared & problem.is_weight).any():
+        evidence = np.tile(np.sum(evidence, axis=0, where=(evidence > -1e300).any(axis=1)[:, None]), (len(start), 1))
+    return solved.point[first + evidence.argmax(axis=1)]
+
+
 def _settle(maximiser: Maximiser, start: np.ndarray, moving: np.ndarray) -> np.ndarray:
     """Maximise the marginal likelihood over the `moving` weights and SDs, by MacKay's fixed-point iteration.
 
@@ -35,17 +51,19 @@ def _settle(maximiser: Maximiser, start: np.ndarray, moving: np.ndarray) -> np.n
     points, weights = start.copy(), np.flatnonzero(problem.is_weight)
     running, last, pace = np.arange(len(start)), np.zeros(start.shape), np.ones(start.shape)
     rates = np.stack([curve.weight_prior[:, 1] for curve in setup.curves], axis=1)
-    for _ in range(_ROUNDS):
+    for count in range(_ROUNDS):
         point, status, _, seen = maximiser(take(setup, running), points[running])
         sound = ~failed(status)[:, None]
         above, below = seen.informing - seen.gradient, seen.informing - seen.absorbed
         above[:, weights] = np.maximum(seen.determined, 0)
         below[:, weights] = 2 * np.exp(point[:, weights]) * (seen.roughness + rates[running])
         above, below = (np.where(problem.shared, np.sum(it, axis=0, where=sound), it) for it in (above, below))
-        with np.errstate(all="ignore"):
-            step = np.nan_to_num(np.log(np.maximum(above, 1e-300) / np.maximum(below, 1e-300)) / (1 + problem.is_sd))
+        # The logarithm of their ratio, damped where both are small and the likelihood has little to say.
+        ratio = abs(above - below) / (np.maximum(np.minimum(above, below), 0) + np.where(problem.is_sd, 1.0, 0.05))
+        step = np.nan_to_num(np.sign(above - below) * np.log1p(ratio) / (1 + problem.is_sd))
         # The iteration creeps where the likelihood is flat, so its steps grow while they keep their direction.
-        pace[running] = np.where(step * last[running] < 0, pace[running] / 3, np.minimum(pace[running] * 1.5, 30))
+        growth = 1.4 if count < _ROUNDS // 2 else 1.0  # later they only shrink, which ends any cycle
+        pace[running] = np.where(step * last[running] < 0, pace[running] / 3, np.minimum(pace[running] * growth, 30))
         last[running], most = step, np.where(problem.is_sd, 0.7, 1.5)
         new = point + np.clip(pace[running] * step, -most, most) * (moving[running] & (sound | problem.shared))
         new[:, weights] = np.where(moving[running][:, weights], np.clip(new[:, weights], *_RANGE), new[:, weights])
@@ -108,6 +126,8 @@ def choose(maximiser: Maximiser) -> tuple[Solved, np.ndarray]:
         if not isinstance(weight := piece.setting.weight, str):
             start[:, k] = np.nan_to_num(np.log(weight / piece.unit_of_weight(curve.level)))
         moving[:, k] = isinstance(weight, str) & ((curve.rank > 0) | (problem.shared[k] & (curve.rank > 0).any()))
+    if (moving & problem.is_weight).any():
+        start = _likeliest(maximiser, start, moving & problem.is_weight)
     point = _settle(maximiser, start, moving) if moving.any() else start
     at_end = np.zeros((len(start), len(problem.pieces)), bool)
     for j, piece in enumerate(problem.pieces):

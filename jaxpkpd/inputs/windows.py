@@ -1,5 +1,6 @@
 """Where in a study each input runs, and the arrays that describe it along the records."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -95,10 +96,16 @@ def _chosen(name: str, setting: Input, data: Data, periods: list[Period]) -> tup
     return chosen, dose.astype(float)
 
 
-def pieces_of(data: Data, inputs: Mapping[str, Input]) -> list[Piece]:
+def pieces_of(data: Data, inputs: Mapping[str, Input], outputs: list[str]) -> list[Piece]:
     periods, pieces = periods_of(data), []
     firsts = np.searchsorted([it.subject for it in periods], np.arange(len(data)))
-    measured = (data.kind & MEASURED > 0) & (True if data.observed.value is None else ~np.isnan(data.observed.value))
+    series = (
+        [data.columns.get(name.lower(), 0.0) for name in outputs]
+        if data.observed.value is None
+        else [data.observed.value]
+    )
+    present = (~np.isnan(it if np.ndim(it) == 2 else np.reshape(it, (-1, 1))) for it in series)
+    measured = (data.kind & MEASURED > 0) & functools.reduce(np.logical_or, present)
     for name, setting in inputs.items():
         found: list[list[Window]] = [[] for _ in range(len(data))]
         chosen, doses = _chosen(name, setting, data, periods)
@@ -106,6 +113,18 @@ def pieces_of(data: Data, inputs: Mapping[str, Input]) -> list[Piece]:
             subject, first, end, begin = periods[k]
             times = data.time[subject, first:end][measured[subject, first:end]]
             least, most = setting.span or (-np.inf, np.inf)
+            unclear = (
+                setting.span is None
+                and data.layout.has_dose_rows
+                and measured[subject, first]
+                and 0 < begin == times[0]
+            )
+            if unclear or -np.inf < least < begin:
+                raise DataError(
+                    f'{data.layout.source}: subject "{data.ids[subject]}" starts at time {begin:g}, '
+                    f"so input {name} cannot begin earlier; read the table with an earlier start, such as start = 0, "
+                    "or confirm this one with span"
+                )
             if (length := min(most, times.max(initial=-np.inf)) - (begin := max(begin, least))) > 0:
                 basis = basis_for(setting, tuple(times), begin, length)
                 found[subject].append(Window(k - firsts[subject], begin, length, doses[k], basis))
@@ -115,7 +134,7 @@ def pieces_of(data: Data, inputs: Mapping[str, Input]) -> list[Piece]:
         for j in range(count):
             windows = [own[j] if j < len(own) else None for own in found]
             size = max(len(it.basis.roughness) for it in windows if it)
-            form = Form(name, kind, setting.is_log, 1 if setting.basis == "steps" else 4, size)
+            form = Form(name, kind, setting.is_log, 1 if setting.basis == "steps" else 4, size, setting.compartment)
             pieces.append(Piece(name if count == 1 else f"{name} #{j + 1}", setting, form, windows))
     return pieces
 

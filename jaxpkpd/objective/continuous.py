@@ -155,7 +155,7 @@ class Gaussian(Continuous):
             far = jnp.where(bounded, side * (limit - location) / scale, near - 1)
             high, low = select(bounded & (far > 0), (-far, -near), (near, far))  # use the tail that keeps its digits
             high, low = special.log_ndtr(high), special.log_ndtr(low)
-            return -high - jnp.where(bounded, jnp.log(-jnp.expm1(low - high)), 0.0)
+            return -high - jnp.where(bounded, jnp.log(-jnp.expm1(jnp.where(bounded, low - high, -1.0))), 0.0)
 
         def with_slope(location: Array) -> tuple[Array, Array]:
             return jax.jvp(loss, (location, scale), (one, zero))

@@ -259,6 +259,10 @@ def posterior_of(
     entry_status = np.where(common[None], found.status.repeat(layout.subjects)[:, None], status[:, None]).astype(
         np.int32
     )
+    undefined = np.isnan(values)
+    entry_status[undefined.any(axis=(1, 2)) & (entry_status == Status.OK) & ~undefined.all(axis=(1, 2))] = (
+        Status.UNDEFINED_OUTPUT
+    )
     posterior = Posterior(
         values,
         found.mixing.reshape(len(ids), -1, 3),
