@@ -70,9 +70,8 @@ def _sample(config: Config, cores: int | None) -> Outcome:
     if _is_population(config):
         from .population import options_of
 
-        options = {key: value for key, value in options_of(config).items() if key in _HIERARCHY} | {
-            "method": "population"
-        }
+        options = {key: value for key, value in options_of(config).items() if key in _HIERARCHY}
+        options["method"] = "population"
     options |= config.settings.get("sample", {})
     model, observe, save = config.model(), config.observe(), options.pop("save_draws", None)
     result = sample(model, config.data(), observe=observe, solver=config.solver(), cores=cores, **options)
@@ -114,10 +113,8 @@ def _deconvolve(config: Config, cores: int | None) -> Outcome:
 
 def run(command: str, config_path: Path, data_path: Path | None, out: Path, cores: int | None) -> bool:
     """Returns whether anything could be computed."""
-    config, analyse = (
-        load(config_path, data_path),
-        {"simulate": _simulate, "fit": _fit, "sample": _sample, "deconvolve": _deconvolve}[command],
-    )
+    config = load(config_path, data_path)
+    analyse = {"simulate": _simulate, "fit": _fit, "sample": _sample, "deconvolve": _deconvolve}[command]
     if command == "fit" and _is_population(config):
         from .population import fit_to_config
 

@@ -12,7 +12,7 @@ from ..posterior.modes import Search, search_space
 from ..status import Status, failed
 from .objective import Setup
 from .problem import InputProblem
-from .shooting import Shooting, Solved, optimiser_for
+from .shooting import MOST_ITERATIONS, Shooting, Solved, optimiser_for
 
 _FEASIBLE = 1e-4  # how far a bound may be passed, relative to the size of what it bounds
 
@@ -24,8 +24,8 @@ class Maximiser:
     problem: InputProblem
     lifted: bool  # whether the states are unknowns too
 
-    def __call__(self, setup: Setup, start: np.ndarray, jointly: bool = True) -> Solved:
-        """Unless `jointly`, the shared parameters are held too."""
+    def __call__(self, setup: Setup, start: np.ndarray, jointly: bool = True, most: int = MOST_ITERATIONS) -> Solved:
+        """Unless `jointly`, the shared parameters are held too. `most` limits the iterations."""
         problem, driver = self.problem, self.problem.study.driver.quiet()
         hyper, priors = problem.is_sd | problem.is_weight, setup.posed.priors
         joint = jointly and bool((problem.shared & ~hyper).any())
@@ -46,6 +46,7 @@ class Maximiser:
             Shooting(problem.objective, self.lifted),
             search,
             Common(~(hyper | problem.shared)),
+            Common(most),
             cores=driver.cores,
             lanes=8 if len(problem.start) > 1 else 4,
         )

@@ -24,8 +24,8 @@ from ..objective.observation import Observation
 from ..objective.space import LINEAR
 from ..posterior.predictive import CURVES, in_slabs, limits_of, predictions_frame
 from ..posterior.result import Posterior
-from ..report.page import as_text, overview
-from ..report.tables import describe_statuses, in_file_order, messages, name_subjects, summary_tables
+from ..report.page import Summarised
+from ..report.tables import describe_statuses, in_file_order, messages, name_subjects
 from ..status import Status, failed
 from .appraisal import Appraisal
 from .objective import InputObjective, Setup
@@ -53,7 +53,7 @@ class _Laws:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class InputEstimate:
+class InputEstimate(Summarised):
     """Each subject's inputs. `result["bioavailability(u)"]` has a value for each, as has any row of `to_frame`.
 
     Attributes:
@@ -302,9 +302,3 @@ class InputEstimate:
         from .plots import page_of
 
         return page_of(self)
-
-    def __repr__(self) -> str:
-        return as_text(self.heading(), summary_tables(self.to_frame()), self.warnings)
-
-    def _repr_html_(self) -> str:
-        return overview(self.heading(), self.warnings, summary_tables(self.to_frame()))

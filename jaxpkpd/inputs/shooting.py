@@ -15,17 +15,18 @@ from ..arrays import select, total
 from ..optimise.inequalities import Backtracking
 from ..optimise.levenberg import LevenbergMarquardt
 from ..optimise.search import Optimiser, Search
-from ..status import Status
+from ..status import Status, first_of
 from .appraisal import Appraisal, appraise
 from .objective import InputObjective, Path, Setup
 
+MOST_ITERATIONS = 500
 _CLOSED = 1e-6  # the largest gap at convergence, relative to the state's size
 
 
 def optimiser_for(setup: Setup) -> Optimiser:
     if setup.limits is not None:
-        return Backtracking(tolerance=1e-8, max_iterations=500)
-    return LevenbergMarquardt(tolerance=1e-8, max_iterations=500, damping=1e-4)
+        return Backtracking(tolerance=1e-8, max_iterations=MOST_ITERATIONS)
+    return LevenbergMarquardt(tolerance=1e-8, max_iterations=MOST_ITERATIONS, damping=1e-4)
 
 
 class Solved(NamedTuple):
@@ -40,18 +41,19 @@ class Shooting:
     objective: InputObjective
     lifted: bool  # whether the states are unknowns too
 
-    def __call__(self, problem: Any, integrated: Array) -> Solved:
+    def __call__(self, problem: Any, integrated: Array, most: Array) -> Solved:
         point, setup = problem.space.start, problem.data
         shapes = jax.eval_shape(self.objective.predict, point, setup).values
         values = self.objective.predict(point, setup).values if self.lifted else [jnp.zeros(it.shape) for it in shapes]
         path = Path(values, [jnp.zeros((len(it), len(point))) for it in values], jnp.int32(Status.OK))
         search, path = jax.lax.while_loop(
-            lambda carry: carry[0].status == Status.RUNNING,
+            lambda carry: (carry[0].status == Status.RUNNING) & (carry[0].iterations < most),
             lambda carry: self.step(*carry, problem),
             (optimiser_for(problem.data).start(point, True), path),
         )
         seen = appraise(self.objective, search.point, integrated, setup, path)
-        return Solved(search.point, search.status, search.out_of_steps, seen)
+        status = first_of((search.status == Status.RUNNING, Status.NOT_CONVERGED), otherwise=search.status)
+        return Solved(search.point, status, search.out_of_steps, seen)
 
     def step(self, search: Search, best: Path, problem: Any) -> tuple[Search, Path]:
         """`best` is the path at the best point, with its shots joined to first order."""

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ..batch.task import take
-from ..status import Status, failed
+from ..status import failed
 from .appraisal import Appraisal
 from .optimum import Maximiser
 from .settings import RULES
@@ -14,6 +14,7 @@ from .shooting import Solved
 
 OFFSETS = np.log(10) * np.arange(-8, 8) / 2  # of the logarithms of a sweep's weights, which fill a chunk
 _SURVEY = 2 - 1.4 * np.arange(16)  # the logarithms of the weights that are tried first
+_BRIEFLY = 40  # iterations for those; one that is far too small would take hundreds
 _RANGE = -25.0, 14.0  # of the logarithm of a weight
 _ROUNDS, _SETTLED = 60, 1e-3
 
@@ -33,8 +34,8 @@ def _likeliest(maximiser: Maximiser, start: np.ndarray, moving: np.ndarray) -> n
     """
     problem, count, first = maximiser.problem, len(_SURVEY), np.arange(len(start)) * len(_SURVEY)
     rows, tried = np.arange(len(start)).repeat(count), np.tile(_SURVEY, len(start))[:, None]
-    solved = maximiser(take(problem.setup, rows), np.where(moving[rows], tried, start[rows]), jointly=False)
-    evidence = np.where(solved.status == Status.OK, np.nan_to_num(solved.seen.log_evidence, nan=-1e300), -1e300)
+    solved = maximiser(take(problem.setup, rows), np.where(moving[rows], tried, start[rows]), False, _BRIEFLY)
+    evidence = np.where(~failed(solved.status), np.nan_to_num(solved.seen.log_evidence, nan=-1e300), -1e300)
     evidence = evidence.reshape(len(start), count)
     if (problem.shared & problem.is_weight).any():
         evidence = np.tile(np.sum(evidence, axis=0, where=(evidence > -1e300).any(axis=1)[:, None]), (len(start), 1))

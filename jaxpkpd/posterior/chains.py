@@ -1,6 +1,6 @@
 """All chains of all groups as one batch: starting them, tuning them, and running each group until it has converged."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +19,15 @@ _DIVERGENT, _FAILED, _STALLED = 0.005, 0.02, 0.002  # the shares of transitions 
 _LONGEST_REACH = 10.0
 _EVALUATIONS = 16  # for each of `max_iterations`; long trajectories count against the limit too
 _CHAINS_AT_ONCE = 1024  # so that progress shows, and the work in hand stays small
+
+
+class _Kept(NamedTuple):
+    """The first fields of `Draws`."""
+
+    position: np.ndarray
+    log_density: np.ndarray
+    divergent: np.ndarray
+    values: np.ndarray
 
 
 class _Chains:
@@ -121,21 +130,19 @@ def _until_converged(chains: _Chains, settings: Sampling, watch: Watch, done: An
     running, length, cores = np.arange(len(chains.origin)), int(settings.draws or 0), chains.batch.cores
     plan, effort = chains.plan, chains.stretch.kernel.effort
 
-    def more(groups: np.ndarray, draws: int) -> tuple[Trace, list[np.ndarray]]:
+    def more(groups: np.ndarray, draws: int) -> tuple[Trace, _Kept]:
         trace = chains.run(groups, draws)
         z = trace.state.z
         position = take(plan.frame, groups).position(z.reshape(len(groups), -1, z.shape[3])).reshape(z.shape)
-        return trace, [position, trace.state.local.value, trace.divergent, watch(position, groups)]
+        return trace, _Kept(position, trace.state.local.value, trace.divergent, watch(position, groups))
 
     trace, kept = more(running, length)
-    mixing, status = np.empty((len(running), kept[3].shape[3], 3)), np.zeros(len(running), np.int32)
+    mixing, status = np.empty((len(running), kept.values.shape[3], 3)), np.zeros(len(running), np.int32)
     while True:
-        mixing[running] = found = mixing_of(kept[3][running], cores)
-        counts, divergent = (
-            Counts(*(it[running].sum(axis=1) for it in chains.chain.counts)),
-            kept[2][running].mean((1, 2)),
-        )
-        stuck = (np.ptp(kept[0][running], axis=2) == 0).any(axis=(1, 2))
+        mixing[running] = found = mixing_of(kept.values[running], cores)
+        counts = Counts(*(it[running].sum(axis=1) for it in chains.chain.counts))
+        divergent = kept.divergent[running].mean(axis=(1, 2))
+        stuck = (np.ptp(kept.position[running], axis=2) == 0).any(axis=(1, 2))
         unmixed = stuck | (found[..., :2] < settings.ess).any(axis=(1, 2)) | (found[..., 2] > RHAT).any(axis=1)
         status[running] = np.select(
             [unmixed, divergent > _DIVERGENT, counts.failed > _FAILED * counts.transitions],
@@ -164,7 +171,7 @@ def _until_converged(chains: _Chains, settings: Sampling, watch: Watch, done: An
         acceptance=counts.acceptance / counts.transitions,
         step_size=chains.chain.step_size.reshape(len(status), -1).mean(axis=1),
         evaluations=counts.evaluations,
-        divergences=kept[2].sum(axis=(1, 2)),
+        divergences=kept.divergent.sum(axis=(1, 2)),
         failed_solves=counts.failed,
     )
     return Draws._make([*kept, mixing, status, counts.stalled > _STALLED * counts.transitions, figures])

@@ -97,58 +97,71 @@ def _distinct(points: np.ndarray, values: np.ndarray, metrics: np.ndarray) -> Mo
     return Modes(np.nan_to_num(points[chosen]), factor[chosen], inverse[chosen], log_mass, volume[chosen])
 
 
+class _Ends(NamedTuple):
+    """Where the searches ended, the best first: (subjects, 1 + starts, ...) arrays."""
+
+    point: np.ndarray
+    value: np.ndarray  # the log-density
+    metric: np.ndarray
+
+
+def _metric_at(finder: Finder, found: Optimum, search: Search) -> Any:
+    if found.found.fisher is not None:
+        return found.found.fisher
+    return finder.driver.quiet().map(_Metric(finder.likelihood.density), found.point, search)  # type: ignore[attr-defined]
+
+
+def _alone(finder: Finder) -> Finder:
+    """With the shared entries held."""
+    return dataclasses.replace(finder, joint=False, size=1, driver=finder.driver.quiet())
+
+
+def _search(finder: Finder, search: Search, starts: int, scattered: np.ndarray) -> tuple[Optimum, _Ends]:
+    (best, rivals), subjects = from_many_starts(finder, search, starts, scattered), len(search.space.start)
+    # A search that may not move only evaluates, with the code that is already compiled.
+    wide = take(search, np.arange(subjects).repeat(starts))
+    wide = changed(wide, start=np.concatenate(rivals.point), held=np.ones_like(wide.space.held))
+    other, converged = _alone(finder)(wide), np.isfinite(rivals.excess.ravel())
+    first = best.point, -best.found.value, _metric_at(finder, best, search)
+    rest = other.point, np.where(converged, -other.found.value, -np.inf), _metric_at(finder, other, wide)
+    joined = (np.concatenate([a[:, None], b.reshape(subjects, starts, *b.shape[1:])], 1) for a, b in zip(first, rest))
+    return best, _Ends(*joined)
+
+
+def _shared_modes(layout: Layout, ends: _Ends) -> tuple[Modes, np.ndarray | None]:
+    """The modes of the shared entries, with the subjects' own following them; and the group's vector at the lesser."""
+    shared = layout.split()[0]
+    frames = laplace_frame(layout, ends.point.swapaxes(0, 1), np.nan_to_num(ends.metric.swapaxes(0, 1)))
+    information = frames.inverse.shared.mT @ frames.inverse.shared
+    modes = _distinct(ends.point[:1, :, shared], ends.value.sum(axis=0)[None], information[None])
+    lesser = modes.centre[0, 1:][np.isfinite(modes.log_mass[0, 1:])]
+    which = [np.argmax((ends.point[0][:, shared] == it).all(axis=1)) for it in lesser]
+    return modes, frames.centre[which][None] if which else None
+
+
 @np.errstate(all="ignore")  # a failed subject's NaNs are expected
 def find_modes(
     finder: Finder, search: Search, layout: Layout, starts: int, scattered: np.ndarray
 ) -> tuple[Optimum, Start]:
     """The best optimum of each subject, and the start of each group."""
-    driver, (shared, own), subjects = finder.driver.quiet(), layout.split(), len(search.space.start)
-
-    def metric_at(found: Optimum, search: Search) -> Any:
-        if found.found.fisher is not None:
-            return found.found.fisher
-        return driver.map(_Metric(finder.likelihood.density), found.point, search)  # type: ignore[attr-defined]
-
-    def ends(finder: Finder, search: Search, scattered: np.ndarray) -> tuple[Optimum, list[np.ndarray]]:
-        """The best optimum; and (subjects, 1 + starts, ...) points, log-densities and metrics, with it first."""
-        best, rivals = from_many_starts(finder, search, starts, scattered)
-        # A search that may not move only evaluates, with the code that is already compiled.
-        wide = take(search, np.arange(subjects).repeat(starts))
-        wide = changed(wide, start=np.concatenate(rivals.point), held=np.ones_like(wide.space.held))
-        other = dataclasses.replace(finder, joint=False, size=1, driver=driver)(wide)
-        parts = (
-            other.point,
-            np.where(np.isfinite(rivals.excess.ravel()), -other.found.value, -np.inf),
-            metric_at(other, wide),
-        )
-        first = best.point, -best.found.value, metric_at(best, search)
-        return best, [
-            np.concatenate([a[:, None], b.reshape(subjects, starts, *b.shape[1:])], 1) for a, b in zip(first, parts)
-        ]
-
-    modes = others = None
+    own, modes, others = layout.split()[1], None, None
     if starts == 1:
         best = finder(search)
     else:
-        best, (points, values, metrics) = ends(finder, search, scattered)
-        if layout.joint:  # the optima of the shared entries, with the subjects' own following them
-            frames = laplace_frame(layout, points.swapaxes(0, 1), np.nan_to_num(metrics.swapaxes(0, 1)))
-            information = frames.inverse.shared.mT @ frames.inverse.shared
-            modes = _distinct(points[:1, :, shared], values.sum(axis=0)[None], information[None])
-            if len(own):  # no jump is made between these, so R-hat will tell if they matter
-                rivals = modes.centre[0, 1:][np.isfinite(modes.log_mass[0, 1:])]
-                which = [np.argmax((points[0][:, shared] == it).all(axis=1)) for it in rivals]
-                others = frames.centre[which][None] if which else None
-                alone = dataclasses.replace(finder, joint=False, size=1)
-                _, (points, values, metrics) = ends(
-                    alone, changed(search, start=best.point), scattered & ~np.array(layout.shared)
+        best, ends = _search(finder, search, starts, scattered)
+        if not len(own):
+            modes, _ = _shared_modes(layout, ends)
+        else:
+            if layout.joint:  # no jump is made between the shared entries' modes, so R-hat will tell if they matter
+                _, others = _shared_modes(layout, ends)
+                _, ends = _search(
+                    _alone(finder), changed(search, start=best.point), starts, scattered & ~search.space.shared[0]
                 )
-        if len(own):
-            modes = _distinct(points[..., own], values, metrics[..., own[:, None], own])
-        assert modes is not None
-        modes = jax.tree.map(lambda it: it[None] if layout.joint else it[:, None], modes)
-        modes = modes if np.isfinite(modes.log_mass[..., 1:]).any() else None
-    metric, sound = metric_at(best, search), np.isfinite(best.found.value)
-    metric = np.where((sound & np.isfinite(metric).all(axis=(1, 2)))[:, None, None], metric, np.eye(len(layout.shared)))
+            modes = _distinct(ends.point[..., own], ends.value, ends.metric[..., own[:, None], own])
+        several = np.isfinite(modes.log_mass[:, 1:]).any()
+        modes = jax.tree.map(lambda it: it[None] if layout.joint else it[:, None], modes) if several else None
+    metric = _metric_at(finder, best, search)
+    sound = np.isfinite(best.found.value) & np.isfinite(metric).all(axis=(1, 2))
+    metric = np.where(sound[:, None, None], metric, np.eye(len(layout.shared)))
     frame = laplace_frame(layout, finder.by_group(best.point), finder.by_group(metric))
     return best, Start(frame, -finder.by_group(best.found.value).sum(axis=1), modes, others=others)

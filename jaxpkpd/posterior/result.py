@@ -16,8 +16,8 @@ from ..individual.result import quantile
 from ..mcmc.diagnostics import geweke, raftery_lewis
 from ..mcmc.frame import Layout
 from ..mcmc.kernels import KERNELS
-from ..report.page import as_text, overview
-from ..report.tables import describe_statuses, messages, summary_tables
+from ..report.page import Summarised
+from ..report.tables import describe_statuses, messages
 from ..status import Status, failed
 from .draws import Draws, Sampling
 
@@ -31,7 +31,7 @@ def summary_of(values: np.ndarray, level: float = 0.95) -> dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
+class Posterior(Summarised):
     """Draws for every subject. `posterior["CL"]` has each one's median, even of a shared parameter.
 
     Attributes:
@@ -223,12 +223,6 @@ class Posterior:
         from .plots import page_of
 
         return page_of(self)
-
-    def __repr__(self) -> str:
-        return as_text(self.heading(), summary_tables(self.to_frame()), self.warnings)
-
-    def _repr_html_(self) -> str:
-        return overview(self.heading(), self.warnings, summary_tables(self.to_frame()))
 
 
 def posterior_of(

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from .charts import Chart
 from .svg import to_svg
+from .tables import summary_tables
 
 MOST_TABLE_ROWS = 600
 _STYLE = """
@@ -52,6 +53,16 @@ def as_text(heading: str, tables: Sequence[pd.DataFrame], warnings: Sequence[str
     """The overview, for a terminal."""
     shown = (it.to_string(index=False, float_format="{:.4g}".format, max_rows=60) for it in tables)
     return "\n".join([heading, *shown, *(f"! {warning}" for warning in warnings)])
+
+
+class Summarised:
+    """Shows a result that has a `heading()`, `warnings` and a `to_frame()` of estimates."""
+
+    def __repr__(self: Any) -> str:
+        return as_text(self.heading(), summary_tables(self.to_frame()), self.warnings)
+
+    def _repr_html_(self: Any) -> str:
+        return overview(self.heading(), self.warnings, summary_tables(self.to_frame()))
 
 
 def _section(section: Section) -> str:
