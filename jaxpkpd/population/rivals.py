@@ -59,9 +59,8 @@ def _scattered(theta: np.ndarray, start: np.ndarray, movable: np.ndarray) -> np.
     each pair of the furthest entries there, and then the furthest three; a few more move entries at random."""
     away, rng = start - theta, np.random.default_rng(0)
     furthest = np.argsort(-abs(away) * movable * (abs(away) < _RUN_OFF))[:4]
-    chosen = np.array(
-        [np.isin(np.arange(len(theta)), it) for it in (*itertools.combinations(furthest, 2), furthest[:3])]
-    )
+    groups = [*map(list, itertools.combinations(furthest, 2)), list(furthest[:3])]
+    chosen = np.array([np.isin(np.arange(len(theta)), group) for group in groups])
     mirrored = np.where(chosen & movable, start + np.clip(away, -_APART, _APART), theta)
     moved = (rng.random((_RANDOM, len(theta))) < 0.6) & movable
     return np.r_[mirrored, np.where(moved, start + rng.uniform(-1.5, 1.5, moved.shape), theta)]
