@@ -164,6 +164,11 @@ def test_priors_error_models_and_further_intervals_from_a_config():
     assert "Profile likelihood" in Path("out/report.html").read_text("utf-8")
 
 
+def test_random_effects_need_a_population_method(capsys):
+    Path("study.toml").write_text(CONFIG + '\n[population]\ncorrelated = [["CLkg", "V"]]\n')
+    assert main(["fit", "study.toml"]) == 2 and "needs a population method" in capsys.readouterr().err
+
+
 def test_sample_writes_medians_diagnostics_and_draws():
     Path("line.csv").write_text("TIME,DV\n0,1.1\n1,2.9\n2,5.2\n3,6.8\n")
     Path("line.toml").write_text(

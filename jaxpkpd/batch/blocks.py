@@ -31,7 +31,7 @@ def core_count(cores: int | None) -> int:
     return cores
 
 
-def _round_up(size: int) -> int:
+def round_up(size: int) -> int:
     """A power of 2, so that data sets of similar size share compiled code. Padding is skipped at little cost."""
     return 1 if size <= 1 else max(16, 2 ** math.ceil(math.log2(size)))
 
@@ -65,7 +65,7 @@ def _groups(count: int, paddings: Sequence[Padded | None]) -> list[np.ndarray | 
     order = np.argsort(-lengths, kind="stable")
     groups: list[np.ndarray | None] = []
     while True:
-        width = _round_up(lengths[order[0]])
+        width = round_up(lengths[order[0]])
         short = np.count_nonzero(lengths[order] <= width // _GROUP_RATIO)
         if short * width < _WORTH_A_COMPILE or width <= 16 * _GROUP_RATIO:
             return [*groups, order]
@@ -98,17 +98,17 @@ def run_blocks(
         size = count if group is None else len(group)
         longest = {id(p.lengths): p.lengths for p in paddings if p}
         longest = {
-            key: _round_up((lengths if group is None else lengths[group]).max()) for key, lengths in longest.items()
+            key: round_up((lengths if group is None else lengths[group]).max()) for key, lengths in longest.items()
         }
         tails = [(longest[id(p.lengths)],) if p else leaf.shape[1:] for leaf, p in zip(leaves, paddings)]
         weight = sum(
             math.prod(tail) * leaf.itemsize for tail, leaf, mapped in zip(tails, leaves, task.mapped) if mapped
         )
         if on_cpu:
-            lanes, room = LANES, min(_MOST_IN_BLOCK, max(LANES, _round_up(_BLOCK_BYTES // weight)))
+            lanes, room = LANES, min(_MOST_IN_BLOCK, max(LANES, round_up(_BLOCK_BYTES // weight)))
             share = min(room, lanes * math.ceil(size / lanes / (1 if cores == 1 else 4 * cores)))
         else:
-            lanes = room = share = min(_round_up(size), _round_up(_DEVICE_BYTES // weight))
+            lanes = room = share = min(round_up(size), round_up(_DEVICE_BYTES // weight))
         shapes = tuple(
             ((room, *tail) if mapped else leaf.shape, leaf.dtype)
             for tail, leaf, mapped in zip(tails, leaves, task.mapped)

@@ -20,7 +20,7 @@ import numpy as np
 
 from ..arrays import pad_to
 from ..tracing import one_kernel
-from .blocks import _round_up, core_count
+from .blocks import core_count, round_up
 from .task import LANES, flatten
 
 _ROOM, _DEVICE_ROOM = 128, 2**14  # rows in one call of the compiled code
@@ -99,8 +99,8 @@ class Resident:
         task, leaves, paddings = flatten(len, (held,))
         for i, (leaf, mapped, padding) in enumerate(zip(leaves, task.mapped, paddings)):
             if mapped:
-                tail = (_round_up(padding.lengths.max()),) if padding else leaf.shape[1:]
-                shape = (_round_up(max(len(leaf), _LEAST_SUBJECTS)), *tail)
+                tail = (round_up(padding.lengths.max()),) if padding else leaf.shape[1:]
+                shape = (round_up(max(len(leaf), _LEAST_SUBJECTS)), *tail)
                 leaves[i] = pad_to(leaf[:, *map(slice, tail)], shape, padding.fill if padding else 0)
         held = task.structure, task.mapped, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         self.__setstate__((leaves, held, core_count(cores)))

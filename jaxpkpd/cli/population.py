@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..config.load import Config, _parameter, load
+from ..config.load import Config, load, parameter_of
 from ..data.dataset import Data
 from ..errors import InputError, listed, suggest
 from ..individual.resampling import check_replicates, compare
@@ -30,7 +30,7 @@ _NOT_FOR_THE_FIT = ("vpc", "bootstrap_by", "compare", "bootstrap")
 
 def options_of(config: Config) -> dict[str, Any]:
     """The arguments of `fit_population`."""
-    with config._section("fit") as section:
+    with config.section("fit") as section:
         if (method := section.get("method", "individual")) not in METHODS:
             if method in _ALL_METHODS:
                 raise InputError(f'the method "{method}" is no population fit')
@@ -39,14 +39,14 @@ def options_of(config: Config) -> dict[str, Any]:
             raise InputError(f'there is no method "{method}"{choices}{close}')
         if unusable := [key for key in ("optimiser", "checks", "profile") if section.pop(key, False)]:
             raise InputError(f"{unusable[0]} is for per-subject and pooled fits; a population fit has the bootstrap")
-    with config._section("population") as more:
-        priors = {name: _parameter(name, {"prior": it}).prior for name, it in more.get("priors", {}).items()}
+    with config.section("population") as more:
+        priors = {name: parameter_of(name, {"prior": it}).prior for name, it in more.get("priors", {}).items()}
     return {key: value for key, value in (section | more | {"priors": priors}).items() if key not in _NOT_FOR_THE_FIT}
 
 
 def virtual_study(config: Config, model: Model, data: Data, seed: int) -> tuple[Model, Data]:
     """For `jaxpkpd simulate`: random subjects, with the correlations and occasions of `[population]`."""
-    with config._section("population") as section:
+    with config.section("population") as section:
         settings = Settings(**{key: section[key] for key in STRUCTURE if key in section})
         settings.require_occasion()
         if not settings.omega_occasion or any(it.omega is not None for it in take_apart(model).settings):
@@ -68,7 +68,7 @@ def _fit(config: Config, data: Data, cores: int | None, checkpoint: Checkpoint) 
 def _analyse(config: Config, cores: int | None, checkpoint: Checkpoint) -> Outcome:
     seed, data = options_of(config).get("seed", 0), config.data()
     extras, replicates = config.settings.get("population", {}), config.settings["fit"].get("bootstrap")
-    with config._section("population"):  # refuse before the work, not after it
+    with config.section("population"):  # refuse before the work, not after it
         layout_of(data, **{"against": "time", "by": None, "bins": None} | extras.get("vpc", {}))
         strata_of(data, extras.get("bootstrap_by"))
     if replicates:

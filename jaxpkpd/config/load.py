@@ -60,7 +60,7 @@ class Config:
     data_path: Path | None  # None for a study that the config itself describes
 
     @contextlib.contextmanager
-    def _section(self, name: str, required: bool = False) -> Iterator[dict[str, Any]]:
+    def section(self, name: str, required: bool = False) -> Iterator[dict[str, Any]]:
         """A copy of a section. An error raised while it is read gains its place."""
         try:
             if required and not self.settings.get(name):
@@ -70,8 +70,8 @@ class Config:
             raise type(error)(f"{self.path}, [{name}]: {error}") from None
 
     def model(self) -> Model:
-        with self._section("parameters") as section:
-            parameters: dict[str, Any] = {name: _parameter(name, given) for name, given in section.items()}
+        with self.section("parameters") as section:
+            parameters: dict[str, Any] = {name: parameter_of(name, given) for name, given in section.items()}
             for joint in self.settings.get("priors", []):
                 prior = JointNormalPrior(joint.get("centre", {}), joint.get("covariance", []), joint.get("log", False))
                 for name in prior.centre:
@@ -80,7 +80,7 @@ class Config:
                             f"{name} is in a joint prior, so it must be listed here, without another prior"
                         )
                     parameters[name] = dataclasses.replace(parameters[name], prior=prior)
-        with self._section("model", required=True) as section:
+        with self.section("model", required=True) as section:
             if names := section.pop("name", None):
                 if taken := parameters.keys() & {"drive", "transits", "equations"}:
                     raise InputError(f"a library model cannot have a parameter named {min(taken)}")
@@ -90,7 +90,7 @@ class Config:
             return from_equations(section["equations"], **parameters)
 
     def observe(self) -> dict[str, Observation]:
-        with self._section("observations", required=True) as section:
+        with self.section("observations", required=True) as section:
             return {output: _observation(output, given) for output, given in section.items()}
 
     def data(self) -> Data:
@@ -101,21 +101,21 @@ class Config:
             doses.append(Dose(**dose))
         if self.data_path is not None:
             return read_data(self.data_path, doses=doses, **self.settings.get("records", {}))
-        with self._section("study") as section:
+        with self.section("study") as section:
             if "times" not in section:
                 raise InputError('there is nothing to work on: set data = "...", pass --data, or give times here')
             return study(_times(section.pop("times")), doses, **section)
 
     def inputs(self) -> dict[str, Input]:
-        with self._section("inputs", required=True) as section:
+        with self.section("inputs", required=True) as section:
             return {name: _input(name, given) for name, given in section.items()}
 
     def solver(self) -> Solver:
-        with self._section("solver") as section:
+        with self.section("solver") as section:
             return Solver(**section)
 
     def fit_options(self) -> dict[str, Any]:
-        with self._section("fit") as section:
+        with self.section("fit") as section:
             section = {key: value for key, value in section.items() if key not in ("profile", "bootstrap", "seed")}
             limits = {key: section.pop(key) for key in ("max_iterations", "tolerance") if key in section}
             if (name := section.pop("optimiser", "levenberg-marquardt")) not in _OPTIMISERS:
@@ -141,7 +141,7 @@ def load(path: Path, data_path: Path | None = None) -> Config:
     return Config(path, settings, data_path or (path.parent / settings["data"] if "data" in settings else None))
 
 
-def _parameter(name: str, given: Any) -> Parameter:
+def parameter_of(name: str, given: Any) -> Parameter:
     settings = dict(given) if isinstance(given, dict) else {"value": given}
     if not np.isfinite(settings.get("value", 0.0)):
         raise InputError(f"{name} needs a finite value")
@@ -164,7 +164,7 @@ def _observation(output: str, given: dict[str, Any]) -> Observation:
             if len(given) > 1:
                 raise InputError("a count takes no other setting")
             return Binomial(given["binomial"]) if "binomial" in given else Poisson()
-        terms: dict[str, Any] = {key: _parameter(key, value) for key, value in given.items() if key != "poisson"}
+        terms: dict[str, Any] = {key: parameter_of(key, value) for key, value in given.items() if key != "poisson"}
         if unset := [key for key, term in terms.items() if term.value is None]:
             raise InputError(f"{unset[0]} needs a value")
         kind = "lognormal" if "lognormal" in terms else "df" if "df" in terms else None
