@@ -94,7 +94,8 @@ def calibration(options):
         true, pk.study(W1_TIMES, pk.Dose(100), subjects=len(truth)), observe=observe, seed=0, solver=solver
     )
     values = np.stack([drawn["observed(cp)"], drawn["observed(R)"]], axis=-1)
-    posterior = pk.sample(model, pk.read_data(w2_table(values)), observe=observe)
+    # A few such subjects would take longer than all the rest. They count as they stand at this limit.
+    posterior = pk.sample(model, pk.read_data(w2_table(values)), observe=observe, max_iterations=1000)
     print(posterior.heading(), *posterior.warnings, sep="\n")
     sound = ~np.isnan(posterior.values[:, 0, 0, 0])
     ranks = np.mean(posterior.values[sound] < truth[sound, None, None], axis=(1, 2))

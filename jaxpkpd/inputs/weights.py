@@ -38,7 +38,9 @@ def _likeliest(maximiser: Maximiser, start: np.ndarray, moving: np.ndarray) -> n
     evidence = np.where(~failed(solved.status), np.nan_to_num(solved.seen.log_evidence, nan=-1e300), -1e300)
     evidence = evidence.reshape(len(start), count)
     if (problem.shared & problem.is_weight).any():
-        evidence = np.tile(np.sum(evidence, axis=0, where=(evidence > -1e300).any(axis=1)[:, None]), (len(start), 1))
+        evidence = np.tile(
+            np.sum(evidence, axis=0, where=evidence.max(axis=1, keepdims=True) > -1e300), (len(start), 1)
+        )
     return solved.point[first + evidence.argmax(axis=1)]
 
 

@@ -40,8 +40,8 @@ def describe_statuses(codes: Any, ids: np.ndarray, about: str = "") -> list[str]
     require_one_data_set(ids)
     codes, sentences = np.asarray(codes), []
     for code in np.unique(codes[codes != Status.OK]):
-        subjects = name_subjects(ids[codes == code])
-        sentences.append(f"{', '.join(filter(None, (about, subjects)))}: {Status(code).message}")
+        place = ", ".join(filter(None, (about, name_subjects(ids[codes == code]))))
+        sentences.append(f"{place}: {Status(code).message}" if place else Status(code).message)
     return sentences
 
 
