@@ -206,7 +206,7 @@ def test_shared_parameters_and_a_gibbs_step_match_the_conjugate_answer(sampler):
 def test_two_modes_get_their_weights_and_a_failed_solve_is_a_counted_rejection():
     model = pk.from_equations("y = a * a + 0 * log(edge - a)", a=pk.Parameter(0.0, prior=pk.NormalPrior(0.1, 1)))
     data = pk.read_data({"ID": [1, 2, 3], "TIME": [0] * 3, "DV": [1.0] * 3, "edge": [9, 1.02, -50]})
-    posterior = pk.sample(model, data, observe={"y": pk.Normal(additive=fixed(0.1))}, ess=4000)
+    posterior = pk.sample(model, data, observe={"y": pk.Normal(additive=fixed(0.1))}, draws=4000)
 
     def mass(low, high):
         return integrate.quad(lambda a: stats.norm.pdf(a, 0.1) * stats.norm.pdf(a * a, 1, 0.1), low, high)[0]
