@@ -144,4 +144,4 @@ if __name__ == "__main__":
     parser.add_argument("--replicates", type=int, default=10)
     parser.add_argument("--shared", type=Path, default=Path(__file__).parents[2] / "shared")
     options = parser.parse_intermixed_args()
-    sys.exit(globals()[options.job](options))
+    sys.exit(bool(globals()[options.job](options)))

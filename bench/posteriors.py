@@ -143,4 +143,4 @@ if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     if options.job == "speed":  # before JAX starts its threads
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    sys.exit(globals()[options.job](options))
+    sys.exit(bool(globals()[options.job](options)))
