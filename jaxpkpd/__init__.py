@@ -8,6 +8,7 @@ importlib.import_module(f"{__name__}.objective")
 del globals()["objective"]
 
 if TYPE_CHECKING:
+    from .batch.running import running as running
     from .data.dataset import Data as Data
     from .data.dataset import stack_data as stack_data
     from .data.read import read_data as read_data
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
     from .status import Status as Status
 
 _HOMES = {
+    "batch.running": ("running",),
     "data.dataset": ("Data", "stack_data"),
     "data.read": ("read_data",),
     "data.records": ("Dose",),

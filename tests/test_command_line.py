@@ -45,10 +45,11 @@ def read(path):
     return pd.read_csv(path, dtype={"id": str}, keep_default_na=False)
 
 
-def test_the_warfarin_example_runs_in_a_fresh_process_and_fills_a_private_cache(tmp_path):
+@pytest.mark.optimised
+def test_the_warfarin_example_runs_in_a_fresh_process_and_fills_a_private_cache(tmp_path, environment):
     assert main(["example", "warfarin"]) == 0
-    environment = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
-    environment |= {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1])}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    environment["XDG_CACHE_HOME"] = str(tmp_path)
     subprocess.run([sys.executable, "-m", "jaxpkpd", "fit", "warfarin.toml"], check=True, env=environment)
     estimates = read("results/warfarin-fit/estimates.csv")
     assert len(estimates) == 32 * 8 and set(estimates["status"]) == {"ok"}

@@ -17,13 +17,18 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
-def test_a_pages_examples_run_in_order(page, tmp_path):
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(name, marks=[pytest.mark.optimised] * (name in ("README.md", "inputs.md")))
+        for name, text in PAGES.items()
+        if "```python" in text
+    ],
+)
+def test_a_pages_examples_run_in_order(page, tmp_path, environment):
     (tmp_path / "configs").symlink_to(ROOT / "configs")
-    code = "\n".join(
-        [f"import sys; sys.path.insert(0, {str(ROOT)!r})", *re.findall(r"```python\n(.*?)```", PAGES[page], re.S)]
-    )
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.S))
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path, env=environment)
 
 
 def test_docstring_examples():

@@ -131,6 +131,7 @@ def test_the_bootstrap_has_the_estimators_own_spread():
     assert found.draws["total(u)"].std() == pytest.approx(spread, rel=0.12) and "bootstrap" in repr(found)
 
 
+@pytest.mark.optimised
 def test_a_sampler_rejects_negative_inputs():
     assert linear().inputs()["lower"].min() < -0.1
     found = linear(uncertainty="mcmc", lower=0.0)
@@ -205,6 +206,7 @@ def oral_and_intravenous(unit=1.0):
     return model, data, {"cp": pk.LogNormal(pk.Parameter(0.1, shared=True))}
 
 
+@pytest.mark.optimised
 def test_arms_and_subjects_are_fitted_together_in_any_unit():
     """The chains are cut short: the gap before the second subject's first sample makes them slow to converge."""
 
@@ -285,6 +287,7 @@ def test_two_inputs_and_a_second_period_each_get_their_own_curve():
     np.testing.assert_allclose([found[f"total({it})"][0] for it in ("u #1", "u #2", "v")], [16, 32, 4], rtol=1e-4)
 
 
+@pytest.mark.optimised
 def test_a_log_scale_input_on_a_hundred_intervals_converges_and_mixes():
     found = linear(
         uncertainty="mcmc", basis="steps", size=100, scale="log", weight="sampled", start=None, options={"solver": None}
@@ -293,6 +296,7 @@ def test_a_log_scale_input_on_a_hundred_intervals_converges_and_mixes():
     assert abs(found.predictions()["residual"]).max() < 3 * SD
 
 
+@pytest.mark.optimised
 def test_the_eflornithine_example_finds_its_bioavailabilities_from_a_short_run(tmp_path, monkeypatch):
     monkeypatch.setattr(delivery, "use_compile_cache", lambda: None)
     config, out = tmp_path / "rats.toml", tmp_path / "out"
@@ -322,6 +326,7 @@ def test_the_mouse_example_finds_the_intake_and_a_measured_intake_gives_the_acti
     assert fit["activity"][0] == pytest.approx(0.194, abs=0.01)
 
 
+@pytest.mark.optimised
 def test_cimetidine_has_two_peaks_and_the_bioavailability_of_its_urine_data(shared):
     """At the MAP. The default command, with MCMC, is checked in bench/inputs.py."""
     config = load(CONFIGS.parent / "bench/cimetidine.toml", shared / "reference/input_estimation/cimetidine.csv")

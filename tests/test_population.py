@@ -10,8 +10,8 @@ import pytest
 from scipy import linalg, optimize, special, stats
 
 import jaxpkpd as pk
+from jaxpkpd.batch.checkpoint import Entry
 from jaxpkpd.cli import delivery, main
-from jaxpkpd.population import checkpoint
 from jaxpkpd.population.bootstrap import _weights
 from jaxpkpd.population.columns import time_after_dose
 from jaxpkpd.population.marginal import Rows, evaluate
@@ -180,15 +180,16 @@ def test_a_variance_that_starts_at_nearly_zero_comes_back(exact):
 @pytest.mark.parametrize(("method", "stop"), [("focei", 3), ("saem", 25)])
 def test_an_interrupted_fit_goes_on_from_its_checkpoint(method, stop, tmp_path, monkeypatch):
     def fit(**options):
-        return pk.fit_population(LINE, as_data(Y), observe=ERROR, method=method, **STRUCTURE, **options)
+        with pk.running(**options):
+            return pk.fit_population(LINE, as_data(Y), observe=ERROR, method=method, **STRUCTURE)
 
     def save(self, **arrays):
         saves.append(plain(self, **arrays))
         if len(saves) == stop:
             raise KeyboardInterrupt
 
-    whole, plain, path, saves = fit(), checkpoint.Stage.save, tmp_path / "fit.checkpoint", []
-    monkeypatch.setattr(checkpoint.Stage, "save", save)
+    whole, plain, path, saves = fit(), Entry.save, tmp_path / "fit.checkpoint", []
+    monkeypatch.setattr(Entry, "save", save)
     with pytest.raises(KeyboardInterrupt):
         fit(checkpoint=path)
     assert path.exists()
@@ -196,7 +197,7 @@ def test_an_interrupted_fit_goes_on_from_its_checkpoint(method, stop, tmp_path, 
     assert not path.exists() and len(saves) - stop < whole.iterations - stop / 2
     np.testing.assert_allclose(resumed.values, whole.values, atol=2e-3 if method == "focei" else 0)
     path.write_text("my notes")
-    with pytest.raises(pk.InputError, match="is not one"):
+    with pytest.raises(pk.InputError, match="in the way"):
         fit(checkpoint=path)
     assert path.read_text() == "my notes"
 

@@ -99,6 +99,7 @@ def test_wangs_objectives_at_given_values(table, error, expected):
     assert found[5] == pytest.approx(expected[5], abs=0.01)  # sampled, against quadrature
 
 
+@pytest.mark.optimised
 def test_warfarin_passes_where_nonmem_stopped_and_agrees_with_monolix(table):
     def fit(values, variances, errors, **options):
         parameters = {name: varying(*pair) for name, *pair in zip(names, values, variances)}

@@ -1,43 +1,28 @@
-"""The driver for concrete values: subjects in blocks of a few fixed shapes, spread over the cores."""
+"""The driver for concrete values: subjects in blocks of a few fixed shapes, spread over the cores or the devices."""
 
-import collections
+import dataclasses
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import pad_to
-from ..errors import InputError
-from ..tracing import one_kernel
-from .task import LANES, Padded, Task, put
+from .engine import fits_kernel, vectorised
+from .place import Place
+from .task import LANES, Padded, Task, put, round_up
 
 _MOST_IN_BLOCK, _BLOCK_BYTES, _DEVICE_BYTES = 1024, 2**19, 2**28
 _GROUP_RATIO = 8  # subjects whose lengths differ by more than this may get separate code
 _WORTH_A_COMPILE = 500_000  # padded records saved
 
 
-def core_count(cores: int | None) -> int:
-    if cores is None:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not isinstance(cores, int) or cores < 1:
-        raise InputError(f"cores must be a whole number from 1, not {cores!r}")
-    return cores
-
-
-def round_up(size: int) -> int:
-    """A power of 2, so that data sets of similar size share compiled code. Padding is skipped at little cost."""
-    return 1 if size <= 1 else max(16, 2 ** math.ceil(math.log2(size)))
-
-
 @functools.lru_cache(maxsize=128)
-def _compile(task: Task, lanes: int, shapes: tuple[Any, ...]) -> Any:
+def _compile(task: Task, place: Place, lanes: int, specs: tuple[Any, ...]) -> Any:
     """Code for one block. It runs only as many chunks as it is told, so one compile serves any number of subjects."""
 
     def run(chunks: Any, *leaves: Any) -> Any:
@@ -49,12 +34,13 @@ def _compile(task: Task, lanes: int, shapes: tuple[Any, ...]) -> Any:
             write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=i * lanes, axis=0)
             return jax.tree.map(write, results, kernel(*arguments(i)))
 
-        kernel, size = jax.jit(one_kernel(task.vmapped())), task.count(leaves)
+        kernel, size = jax.jit(vectorised(task)), task.count(leaves)
+        if place.is_wide:
+            return kernel(*leaves)
         empty = jax.tree.map(lambda it: jnp.zeros((size, *it.shape[1:]), it.dtype), kernel.eval_shape(*arguments(0)))
         return jax.lax.fori_loop(np.uint32(0), chunks, fill, empty)
 
-    specs = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
-    return jax.jit(run).trace(jax.ShapeDtypeStruct((), np.uint32), *specs).lower().compile()
+    return place.compile(run, [((), np.uint32), *specs], [False, *task.mapped])
 
 
 def _groups(count: int, paddings: Sequence[Padded | None]) -> list[np.ndarray | None]:
@@ -73,58 +59,76 @@ def _groups(count: int, paddings: Sequence[Padded | None]) -> list[np.ndarray | 
         order = order[-short:]
 
 
+class _Code(NamedTuple):
+    compiled: Any
+    place: Place
+    lanes: int  # the rows of a chunk
+    room: int  # and of a block, on one device
+    tails: list[tuple[int, ...]]  # each array's shape without the rows
+
+
+def _code(task: Task, leaves: list[np.ndarray], tails: list[tuple[int, ...]], place: Place, rows: int) -> _Code:
+    def specs(room: int) -> tuple[Any, ...]:
+        each = zip(tails, leaves, task.mapped)
+        return tuple(((room, *tail) if mapped else leaf.shape, leaf.dtype) for tail, leaf, mapped in each)
+
+    weight = sum(math.prod(shape) * dtype.itemsize for (shape, dtype), own in zip(specs(1), task.mapped) if own)
+    width, task = min(place.width(rows), round_up(_DEVICE_BYTES // weight)), task.as_kernel(place.kernel)
+    with place.active():
+        if place.kernel and not fits_kernel(task, specs(width)):
+            task, place = task.as_kernel(False), dataclasses.replace(place, kernel=False)
+    if place.is_wide:
+        lanes = room = place.within_memory(lambda room: _compile(task, place, room, specs(room)), width)
+    else:
+        lanes, room = LANES, min(_MOST_IN_BLOCK, max(LANES, round_up(_BLOCK_BYTES // weight)))
+    return _Code(_compile(task, place, lanes, specs(room)), place, lanes, room, tails)
+
+
 def run_blocks(
-    task: Task, leaves: list[np.ndarray], paddings: list[Padded | None], cores: int, done: Callable[[int], Any]
-) -> Any:
-    """`task` for every subject, as NumPy arrays. `done` hears of each number of subjects finished."""
-    count, on_cpu = task.count(leaves), jax.default_backend() == "cpu"
+    task: Task,
+    leaves: list[np.ndarray],
+    paddings: list[Padded | None],
+    place: Place,
+    cores: int | None,
+    rows: int,
+    done: Callable[[int], Any],
+) -> tuple[Any, set[Place]]:
+    """`task` for every subject, as NumPy arrays, and where it ran.
+
+    The code is made for a batch of at least `rows`. `done` hears of each number of subjects finished.
+    """
+    count, workers, devices = task.count(leaves), place.workers(cores), len(place.devices)
     results, jobs, lock = None, [], threading.Lock()
 
-    def run(compiled: Any, shapes: Any, lanes: int, subjects: Any) -> None:
+    def run(job: tuple[_Code, Any]) -> None:
+        (code, subjects), block = job, []
         size = len(subjects) if isinstance(subjects, np.ndarray) else subjects.stop - subjects.start
-        chunks, block = -(-size // lanes), []
-        for leaf, mapped, padding, (shape, _) in zip(leaves, task.mapped, paddings, shapes):
+        chunks = -(-min(size, code.room) // code.lanes)
+        filled = chunks * code.lanes if devices == 1 else code.room * devices
+        for leaf, mapped, padding, tail in zip(leaves, task.mapped, paddings, code.tails):
             if mapped:
-                leaf = pad_to(leaf[subjects, *map(slice, shape[1:])], shape, padding.fill if padding else 0)
-                if size < chunks * lanes:
-                    leaf[size : chunks * lanes] = leaf[size - 1]  # spare lanes repeat a subject, so they cannot lag
+                shape = code.room * devices, *tail
+                leaf = pad_to(leaf[subjects, *map(slice, tail)], shape, padding.fill if padding else 0)
+                if size < filled:
+                    leaf[size:filled] = leaf[size - 1]  # spare lanes repeat a subject, so they cannot lag
             block.append(leaf)
-        with jax.enable_x64(True):  # the setting is per thread
-            put(results, subjects, jax.tree.map(lambda it: np.asarray(it)[:size], compiled(np.uint32(chunks), *block)))
+        put(results, subjects, jax.tree.map(lambda it: np.asarray(it)[:size], code.compiled(np.uint32(chunks), *block)))
         with lock:
             done(size)
 
     for group in _groups(count, paddings):
         size = count if group is None else len(group)
         longest = {id(p.lengths): p.lengths for p in paddings if p}
-        longest = {
-            key: round_up((lengths if group is None else lengths[group]).max()) for key, lengths in longest.items()
-        }
+        longest = {key: round_up((it if group is None else it[group]).max()) for key, it in longest.items()}
         tails = [(longest[id(p.lengths)],) if p else leaf.shape[1:] for leaf, p in zip(leaves, paddings)]
-        weight = sum(
-            math.prod(tail) * leaf.itemsize for tail, leaf, mapped in zip(tails, leaves, task.mapped) if mapped
-        )
-        if on_cpu:
-            lanes, room = LANES, min(_MOST_IN_BLOCK, max(LANES, round_up(_BLOCK_BYTES // weight)))
-            share = min(room, lanes * math.ceil(size / lanes / (1 if cores == 1 else 4 * cores)))
-        else:
-            lanes = room = share = min(round_up(size), round_up(_DEVICE_BYTES // weight))
-        shapes = tuple(
-            ((room, *tail) if mapped else leaf.shape, leaf.dtype)
-            for tail, leaf, mapped in zip(tails, leaves, task.mapped)
-        )
-        with jax.enable_x64(True):
-            compiled = _compile(task, lanes, shapes)
+        code = _code(task, leaves, tails, place, max(size, rows * size // count))
+        share = code.room * devices
+        if workers > 1 and not code.place.is_wide:
+            share = min(share, LANES * math.ceil(size / LANES / (4 * workers)))
         if results is None:  # the first group is the longest
-            results = jax.tree.map(lambda it: np.zeros((count, *it.shape[1:]), it.dtype), compiled.out_info)
+            results = jax.tree.map(lambda it: np.zeros((count, *it.shape[1:]), it.dtype), code.compiled.out_info)
         for first in range(0, size, share):
             part = slice(first, min(first + share, size))
-            jobs.append(functools.partial(run, compiled, shapes, lanes, part if group is None else group[part]))
-
-    if cores == 1 or len(jobs) == 1 or not on_cpu:
-        for job in jobs:
-            job()
-    else:
-        with ThreadPoolExecutor(cores) as pool:  # on Ctrl-C, `map` cancels the blocks that have not begun
-            collections.deque(pool.map(lambda job: job(), jobs), maxlen=0)
-    return results
+            jobs.append((code, part if group is None else group[part]))
+    place.run(run, jobs, workers)
+    return results, {code.place for code, _ in jobs}

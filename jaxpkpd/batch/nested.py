@@ -8,23 +8,22 @@ import dataclasses
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 import threadpoolctl
 
-from .blocks import core_count
+from ..tracing import safe_vmap
+from .hosts import over_hosts
+from .place import Place, place_for
 from .task import LANES, Common, Task, flatten
 from .traced import run_traced
 
-_MOST_ON_DEVICE = 2**14  # rows in one call
-
 
 @functools.lru_cache(maxsize=64)
-def _compiled(task: Task, shapes: tuple[Any, ...]) -> Any:
-    return jax.jit(task.vmapped()).trace(*(jax.ShapeDtypeStruct(*it) for it in shapes)).lower().compile()
+def _compiled(task: Task, place: Place, specs: tuple[Any, ...]) -> Any:
+    return place.compile(safe_vmap(task, task.mapped), specs, task.mapped)
 
 
 @functools.cache
@@ -50,24 +49,27 @@ def map_chunks(function: Callable[..., Any], *args: Any, cores: int | None, lane
 
     A row's result does not depend on `cores`.
     """
-    task, leaves, _ = flatten(function, args)
-    count, on_cpu = task.count(leaves), jax.default_backend() == "cpu"
-    lanes = lanes if on_cpu else min(_MOST_ON_DEVICE, 2 ** (count - 1).bit_length())
 
-    def chunk(first: int) -> list[Any]:
-        rows = np.minimum(np.arange(first, first + lanes), count - 1)  # spare lanes repeat the last row
-        return [leaf[rows] if mapped else leaf for leaf, mapped in zip(leaves, task.mapped)]
+    def here(args: Any) -> Any:
+        task, leaves, _ = flatten(function, args)
+        place = place_for(count := task.count(leaves))
 
-    def run(first: int) -> Any:
-        with jax.enable_x64(True):  # the setting is per thread
-            return jax.tree.map(lambda it: np.asarray(it)[: count - first], compiled(*chunk(first)))
+        def compiled_for(rows: int) -> Any:
+            shapes = ((rows, *it.shape[1:]) if mapped else it.shape for it, mapped in zip(leaves, task.mapped))
+            return _compiled(task, place, tuple(zip(shapes, (it.dtype for it in leaves))))
 
-    with jax.enable_x64(True):
-        compiled = _compiled(task, tuple((it.shape, it.dtype) for it in chunk(0)))
-    if count <= lanes:
-        return jax.tree.map(np.array, run(0))
-    with ThreadPoolExecutor(core_count(cores) if on_cpu else 1) as pool:
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *pool.map(run, range(0, count, lanes)))
+        width = place.within_memory(compiled_for, place.width(count)) if place.is_wide else lanes
+        compiled, share = compiled_for(width), width * len(place.devices)
+
+        def run(first: int) -> Any:
+            rows = np.minimum(np.arange(first, first + share), count - 1)  # spare lanes repeat the last row
+            found = compiled(*(leaf[rows] if mapped else leaf for leaf, mapped in zip(leaves, task.mapped)))
+            return jax.tree.map(lambda it: np.asarray(it)[: count - first], found)
+
+        chunks = place.run(run, range(0, count, share), place.workers(cores))
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+
+    return over_hosts(here, args)
 
 
 def lanes_for(rows: int) -> int:

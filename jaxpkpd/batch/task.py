@@ -1,15 +1,21 @@
 """A function of one subject, with the description of which of its arguments run over subjects."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..arrays import namespace
+from ..arrays import namespace, pad_to
 
 LANES = 16  # subjects in one vectorised chunk on a CPU; more fall out of cache, and wait longer for the slowest
+
+
+def round_up(size: int) -> int:
+    """A power of 2, so that data sets of similar size share compiled code. Padding is skipped at little cost."""
+    return 1 if size <= 1 else max(16, 2 ** math.ceil(math.log2(size)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +49,10 @@ class Task:
     function: Callable[..., Any]
     structure: Any
     mapped: tuple[bool, ...]
+    kernel: bool = False  # whether to make it one GPU kernel, if that can be done
+
+    def as_kernel(self, wanted: bool) -> "Task":
+        return self if wanted == self.kernel else dataclasses.replace(self, kernel=wanted)
 
     def __call__(self, *leaves: Any) -> Any:
         return self.function(*self.structure.unflatten(leaves))
@@ -71,7 +81,12 @@ def flatten(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Task, 
     return task, leaves, [marker if isinstance(marker, Padded) else None for marker in markers]
 
 
-def take(args: Any, subjects: np.ndarray) -> Any:
+def row_count(args: Any) -> int:
+    nodes = (node for node in jax.tree.leaves(args, is_marker) if not isinstance(node, Common))
+    return next(len(leaf) for node in nodes for leaf in jax.tree.leaves(node))
+
+
+def take(args: Any, subjects: np.ndarray | slice) -> Any:
     """The arguments of some of the subjects."""
 
     def rows(node: Any) -> Any:
@@ -89,3 +104,13 @@ def put(whole: Any, subjects: np.ndarray, part: Any) -> None:
     for target, source in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
         common = tuple(slice(min(a, b)) for a, b in zip(target.shape[1:], source.shape[1:]))
         target[subjects, *common] = source[:, *common]
+
+
+def joined(parts: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
+    """The arrays of several sets of subjects, padded alike and end to end. Empties `parts` as it goes, to free them."""
+    whole = []
+    while parts[0]:
+        arrays = [part.pop(0) for part in parts]
+        tail = tuple(map(max, zip(*(array.shape[1:] for array in arrays))))
+        whole.append(np.concatenate([pad_to(array, (len(array), *tail)) for array in arrays]))
+    return whole

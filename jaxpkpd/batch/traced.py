@@ -13,7 +13,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from ..arrays import is_traced
-from ..tracing import jacobian, one_kernel
+from ..tracing import jacobian, on_cpu
+from .engine import vectorised
 from .task import LANES, Task
 
 
@@ -23,10 +24,11 @@ def _is_float(array: Any) -> bool:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _in_chunks(task: Task, *leaves: Any) -> Any:
-    count = task.count(leaves)
-    lanes = min(count, LANES) if jax.default_backend() == "cpu" else count
+    count, kernel = task.count(leaves), vectorised(task)
+    if task.kernel or not on_cpu():
+        return kernel(*leaves)
+    lanes = min(count, LANES)
     rows = np.minimum(np.arange(-(-count // lanes) * lanes), count - 1).reshape(-1, lanes)
-    kernel = one_kernel(task.vmapped())
 
     def chunk(own: list[Any]) -> Any:
         return kernel(*(leaf if part is None else part for leaf, part in zip(leaves, own)))
@@ -116,7 +118,8 @@ def run_traced(task: Task, leaves: Sequence[Any]) -> Any:
         }
         arguments = complete(*values)
         count = task.count(arguments)
-        wider = Task(_WithJacobian(task, tuple(moving)), jax.tree.structure((0,) * len(arguments)), task.mapped)
+        flat = jax.tree.structure((0,) * len(arguments))
+        wider = dataclasses.replace(task, function=_WithJacobian(task, tuple(moving)), structure=flat)
         results, slopes = run_traced(wider, arguments)
         rows = [
             t.reshape(count, -1) if task.mapped[i] else jnp.broadcast_to(t.ravel(), (count, t.size))

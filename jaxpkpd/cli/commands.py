@@ -1,7 +1,7 @@
 """The commands that take a config."""
 
 import functools
-from pathlib import Path
+from argparse import Namespace
 
 import numpy as np
 import pandas as pd
@@ -111,14 +111,15 @@ def _deconvolve(config: Config, cores: int | None) -> Outcome:
     return Outcome(result, files, totals | {"uncertainty": result.uncertainty, "seed": options.get("seed", 0)})
 
 
-def run(command: str, config_path: Path, data_path: Path | None, out: Path, cores: int | None) -> bool:
+def run(arguments: Namespace) -> bool:
     """Returns whether anything could be computed."""
-    config = load(config_path, data_path)
+    config, command = load(arguments.config, arguments.data), arguments.command
     analyse = {"simulate": _simulate, "fit": _fit, "sample": _sample, "deconvolve": _deconvolve}[command]
     if command == "fit" and _is_population(config):
         from .population import fit_to_config
 
-        analyse = functools.partial(fit_to_config, out=out)
+        analyse = fit_to_config
     elif command != "simulate" and "population" in config.settings and not _is_population(config):
-        raise InputError(f'{config_path}: [population] needs a population method in [fit], such as method = "focei"')
-    return deliver(command, lambda: analyse(config, cores), config.settings, config.data_path, out)
+        raise InputError(f'{config.path}: [population] needs a population method in [fit], such as method = "focei"')
+    work = functools.partial(analyse, config, arguments.cores)
+    return deliver(work, config.settings, config.data_path, arguments, arguments.config.stem)

@@ -4,13 +4,15 @@ import contextlib
 import importlib.metadata
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from ..report.files import earlier_results, sha256, write_results
+from ..batch.running import is_first_host, running
+from ..report.files import require_room, sha256, write_results
 from ..status import failed
 
 
@@ -32,11 +34,26 @@ def use_compile_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def deliver(command: str, analyse: Callable[[], Outcome], settings: Any, data: Path | None, out: Path) -> bool:
-    """Run an analysis and write its result folder. Returns whether anything could be computed."""
-    earlier_results(out)  # refuse before the work, not after it
+def deliver(analyse: Callable[[], Outcome], settings: Any, data: Path | None, arguments: Namespace, name: str) -> bool:
+    """Run an analysis and write its result folder, by default named after `name`. Says if anything was computed."""
+    out = arguments.out or Path("results") / f"{name}-{arguments.command}"
+    require_room(out)  # refuse before the work, not after it
     use_compile_cache()
-    result, files, summary = analyse()
+    # A new result folder appears only when all is done, so until then the checkpoint lies beside its place.
+    checkpoint = out / "checkpoint" if out.is_dir() else out.with_name(f"{out.name}.checkpoint")
+    if checkpoint.exists():
+        print(f"Going on from {checkpoint}, as far as it is of this same analysis", file=sys.stderr)
+    try:
+        with running(kernel=arguments.kernel, hosts=arguments.hosts, checkpoint=checkpoint):
+            return _write(analyse(), arguments.command, settings, data, out)
+    except KeyboardInterrupt:
+        if checkpoint.exists():
+            print(f"The same command will go on from {checkpoint}", file=sys.stderr)
+        raise
+
+
+def _write(outcome: Outcome, command: str, settings: Any, data: Path | None, out: Path) -> bool:
+    result, files, summary = outcome
     lost, warnings = failed(result.status), result.warnings
     if lost.all():
         print("\n".join(["error: nothing could be computed", *warnings]), file=sys.stderr)
@@ -51,8 +68,10 @@ def deliver(command: str, analyse: Callable[[], Outcome], settings: Any, data: P
         "data": data and {"file": data.name, "sha256": sha256(data)},
         "versions": {name: _version(name) for name in ("jaxpkpd", "jax", "diffrax", "equinox", "optax", "blackjax")},
     }
-    write_results(out, files, summary)
-    print(f"{result}\nResults are in {out}")
+    text = f"{result}\nResults are in {out}"  # which may take a batch, so every host works it out
+    if is_first_host():
+        write_results(out, files, summary)
+        print(text)
     return True
 
 

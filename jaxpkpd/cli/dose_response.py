@@ -7,6 +7,7 @@ from typing import Any
 
 from ..doseresponse.settings import CHOICES
 from ..errors import InputError
+from .options import add_common_options
 
 _MOST_COMPARED = 12  # curves; for more, the comparisons are left to those who ask
 _MOST_PREDICTIONS = 1_000_000  # rows
@@ -14,6 +15,8 @@ _NOT_FOR_THE_FIT = (
     "command",
     "file",
     "out",
+    "kernel",
+    "hosts",
     "reference",
     "predictions",
     "monte_carlo",
@@ -106,8 +109,7 @@ def add_command(commands: Any) -> None:
     add("--sample", action="store_true", default=False, help="also draw from the posterior, under wide priors")
     add("--seed", type=int, default=0)
     add("--predictions", action="store_true", default=False, help="write predictions.csv even for a huge table")
-    add("--out", type=Path, metavar="DIR", default=None, help="default: results/FILE-dose-response")
-    add("--cores", type=int, metavar="N", help="default: all")
+    add_common_options(command, "FILE-dose-response")
 
 
 @dataclasses.dataclass
@@ -175,5 +177,4 @@ def run(arguments: argparse.Namespace) -> bool:
         summary = {**fit.totals(), "notes": fit.notes, "seed": seed}
         return Outcome(_Shown(fit, printed), files | {"report.html": fit.report(*parts)}, summary)
 
-    out = arguments.out or Path("results") / f"{arguments.file.stem}-dose-response"
-    return deliver("dose-response", analyse, settings, arguments.file, out)
+    return deliver(analyse, settings, arguments.file, arguments, arguments.file.stem)

@@ -1,7 +1,5 @@
 """`jaxpkpd fit` for a population."""
 
-import sys
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,7 +12,6 @@ from ..individual.virtual import virtual_population
 from ..model.base import Model
 from ..model.parameter import take_apart
 from ..population.bootstrap import strata_of
-from ..population.checkpoint import Checkpoint
 from ..population.fit import fit_population
 from ..population.result import PopulationFit
 from ..population.settings import METHODS, STRUCTURE, Settings
@@ -58,14 +55,12 @@ def virtual_study(config: Config, model: Model, data: Data, seed: int) -> tuple[
         return with_random_occasions(model, data, settings.occasion, [(it.names, it.factor) for it in blocks], seed)
 
 
-def _fit(config: Config, data: Data, cores: int | None, checkpoint: Checkpoint) -> PopulationFit:
+def _fit(config: Config, data: Data, cores: int | None) -> PopulationFit:
     model, observe, options = config.model(), config.observe(), options_of(config)
-    return fit_population(
-        model, data, observe=observe, solver=config.solver(), cores=cores, checkpoint=checkpoint, **options
-    )
+    return fit_population(model, data, observe=observe, solver=config.solver(), cores=cores, **options)
 
 
-def _analyse(config: Config, cores: int | None, checkpoint: Checkpoint) -> Outcome:
+def fit_to_config(config: Config, cores: int | None) -> Outcome:
     seed, data = options_of(config).get("seed", 0), config.data()
     extras, replicates = config.settings.get("population", {}), config.settings["fit"].get("bootstrap")
     with config.section("population"):  # refuse before the work, not after it
@@ -78,7 +73,7 @@ def _analyse(config: Config, cores: int | None, checkpoint: Checkpoint) -> Outco
     for rival in rivals.values():
         options_of(rival)
 
-    result = _fit(config, data, cores, checkpoint)
+    result = _fit(config, data, cores)
     if failed(result.status).all():
         return Outcome(result, {}, {})
     files: dict[str, pd.DataFrame | str] = {
@@ -92,26 +87,12 @@ def _analyse(config: Config, cores: int | None, checkpoint: Checkpoint) -> Outco
         files["vpc.csv"] = pd.concat(it.table.assign(corrected=corrected) for corrected, it in checks.items())
     resampled = comparison = None
     if replicates:
-        resampled = result.bootstrap(replicates, seed=seed, by=extras.get("bootstrap_by"), checkpoint=checkpoint)
+        resampled = result.bootstrap(replicates, seed=seed, by=extras.get("bootstrap_by"))
         files["bootstrap.csv"] = resampled.to_frame()
     if rivals:
-        others = {name: _fit(rival, rival.data(), cores, checkpoint) for name, rival in rivals.items()}
+        others = {name: _fit(rival, rival.data(), cores) for name, rival in rivals.items()}
         comparison = compare(**others | {config.path.name: result})
         files["comparison.csv"] = comparison.reset_index(names="model")
     files["report.html"] = result.report(vpc=extras.get("vpc"), bootstrap=resampled, comparison=comparison)
     about = {"method": result.method, "converged": result.converged, "iterations": result.iterations}
     return Outcome(result, files, {**result.totals(), **about, "shrinkage": result.shrinkage, "seed": seed})
-
-
-def fit_to_config(config: Config, cores: int | None, out: Path) -> Outcome:
-    """A new result folder appears only when all is done, so until then the checkpoint lies beside its place."""
-    checkpoint = Checkpoint(path := out / "fit.checkpoint" if out.is_dir() else out.with_name(f"{out.name}.checkpoint"))
-    if path.exists():
-        print(f"Going on from {path}, as far as it is of this same analysis", file=sys.stderr)
-    try:
-        with checkpoint.guarding():
-            return _analyse(config, cores, checkpoint)
-    except KeyboardInterrupt:
-        if path.exists():
-            print(f"The same command will go on from {path}", file=sys.stderr)
-        raise

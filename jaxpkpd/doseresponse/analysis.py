@@ -1,9 +1,9 @@
 """Running an estimator over all of an experiment's curves."""
 
+import contextvars
 import dataclasses
 import functools
 import operator
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..batch.blocks import core_count
 from ..batch.driver import Driver
+from ..batch.place import core_count
+from ..batch.running import current
 from ..batch.task import put, take
 from ..errors import DataError, InputError, listed
 from . import continuous, quantal
@@ -23,6 +24,8 @@ from .fitted import Fitted
 from .reading import Experiment
 from .settings import Settings
 from .solving import Fitter, Setup
+
+_PART = 2**19  # curves
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,29 +83,40 @@ def analyse(experiment: Experiment, settings: Settings) -> Analysis:
         fitter, unusable = quantal.fitter_for(assays, settings, driver.quiet()), quantal.unusable
         estimate = functools.partial(quantal.estimate, has_totals=experiment.kind == "counts")
 
-    fitted, reasons, lock = None, np.zeros(len(assays), np.int8), threading.Lock()
-
-    @np.errstate(all="ignore")
-    def run(fitter: Fitter, span: slice) -> None:
-        nonlocal fitted
-        reasons[span] = unusable(part := assays.part(span), fitter, settings)
-        usable = np.flatnonzero(reasons[span] == Finding.OK)
-        found = estimate(part.take(usable), fitter, settings) if len(usable) else None
-        with lock:
-            if found is not None:
-                fitted = fitted or _blank(found, len(assays))
-                put(fitted, span if len(usable) == len(part) else span.start + usable, found)  # type: ignore[arg-type]
-            bar.update(len(part))
-
-    first, *others = [slice(0, len(assays))] if fitter.shared else assays.spans()
-    with driver.bar(len(assays), " curves") as bar, ThreadPoolExecutor(cores := core_count(settings.cores)) as pool:
-        run(fitter, first)  # which compiles
-        if 1 < cores <= len(others):  # a batch for each core, so that the work in NumPy is spread too
-            list(pool.map(functools.partial(run, dataclasses.replace(fitter, driver=Driver(1, False))), others))
-        else:
-            for span in others:
-                run(fitter, span)
-    if fitted is None:
+    reasons = unusable(assays, fitter, settings).astype(np.int8)
+    if not len(usable := np.flatnonzero(reasons == Finding.OK)):
         why = MESSAGES[Finding(reasons[0])].removeprefix("failed: ")
         raise DataError(f"{experiment.source}: no curve can be fitted: {why}")
-    return Analysis(experiment, settings, fitter, fitted._replace(finding=np.where(reasons, reasons, fitted.finding)))
+
+    def run(curves: np.ndarray) -> Fitted:
+        return _in_batches(estimate, assays.take(curves), fitter, settings, driver)
+
+    def about() -> Any:
+        return repr(settings.replace(cores=None, progress=True)), vars(assays.replace())
+
+    fitted = run(usable) if fitter.shared else driver.in_parts(run, usable, _PART, about)
+    if len(usable) < len(assays):
+        put(whole := _blank(fitted, len(assays)), usable, fitted)
+        fitted = whole._replace(finding=np.where(reasons, reasons, whole.finding))
+    return Analysis(experiment, settings, fitter, fitted)
+
+
+def _in_batches(estimate: Any, assays: Assays, fitter: Fitter, settings: Settings, driver: Driver) -> Fitted:
+    """Where there are many, each core takes whole batches, so that the work in NumPy is spread too."""
+    first, *others = [slice(0, len(assays))] if fitter.shared else assays.spans()
+    cores, context = core_count(settings.cores), contextvars.copy_context()
+
+    @np.errstate(all="ignore")
+    def run(fitter: Fitter, span: slice) -> Fitted:
+        found = estimate(assays.part(span), fitter, settings)
+        bar.update(span.stop - span.start)
+        return found
+
+    with driver.bar(len(assays), " curves") as bar, ThreadPoolExecutor(cores) as pool:
+        found = [run(fitter, first)]  # which compiles
+        if 1 < cores <= len(others) and not current().hosts:
+            alone = dataclasses.replace(fitter, driver=Driver(1, False))
+            found += pool.map(lambda span: context.copy().run(run, alone, span), others)
+        else:
+            found += [run(fitter, span) for span in others]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *found) if others else found[0]

@@ -27,6 +27,7 @@ from .result import Description, Fit
 from .summary import Summary, degrees_of_freedom, summarise
 
 DEFAULT_STARTS = 8
+_PART = 2**15  # subjects times starts
 
 
 def fit(
@@ -87,14 +88,21 @@ def fit(
             summarise(study.driver.quiet(), likelihood, problem, optimum, finder.joint, information, clusters),
         )
 
-    with np.errstate(all="ignore"):  # a failed subject's NaNs are expected
-        (optimum, rivals, summary), used = with_retries(
+    def in_any_way(problem: Problem) -> Any:
+        return with_retries(
             lambda likelihood, problem: in_float64(functools.partial(run, likelihood), problem),
             study.likelihoods,
-            study.problem,
+            problem,
             stalled=lambda results: study.finder(study.likelihoods[0]).stalled(results[0]),
         )
-        way = describe_ways([likelihood.program.way.name for likelihood in study.likelihoods], used)
+
+    with np.errstate(all="ignore"):  # a failed subject's NaNs are expected
+        (optimum, rivals, summary), used = (
+            in_any_way(study.problem)
+            if study.shared.any()
+            else study.driver.in_parts(in_any_way, study.problem, max(1, _PART // starts), study.about)
+        )
+        way = study.driver.describe(describe_ways([it.program.way.name for it in study.likelihoods], used))
         return _result(study, (model, data, observe), optimum, rivals, summary, way, clusters)
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from ..arrays import namespace
@@ -14,7 +13,6 @@ from .optimum import Finder, Optimum, changed
 _SEED = 0
 _WIDEST = 2.5  # the SD of the last starts' scatter: a factor of 12 on the log scale
 _CLEARLY_BETTER = 1e-3  # otherwise the earlier start wins, so a tie stays on the user's side
-_MOST_ROWS = 2**16  # in one batch
 
 
 class Rivals(NamedTuple):
@@ -48,11 +46,6 @@ def _starts(space: Space, count: int, scattered: np.ndarray) -> Any:
 def from_many_starts(finder: Finder, problem: Any, count: int, scattered: np.ndarray) -> tuple[Optimum, Rivals]:
     """The best optimum of each group. `scattered` marks the entries whose starts vary."""
     subjects = len(problem.space.start)
-    if not finder.joint and not finder.traced and subjects > (most := max(1, _MOST_ROWS // count)):
-        parts = (take(problem, np.arange(first, min(first + most, subjects))) for first in range(0, subjects, most))
-        return jax.tree.map(
-            lambda *it: np.concatenate(it), *(from_many_starts(finder, it, count, scattered) for it in parts)
-        )
     starts = _starts(problem.space, count, scattered).reshape(count * subjects, len(scattered))
     wide = changed(take(problem, np.tile(np.arange(subjects), count)), start=starts)
     found = finder(wide)

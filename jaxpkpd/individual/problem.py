@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import is_traced, namespace
+from ..batch.checkpoint import code_of
 from ..batch.driver import Driver, with_retries
 from ..data.dataset import Data
 from ..errors import DataError, InputError, suggest
@@ -82,6 +83,15 @@ class Study:
         optimiser = optimiser or (LBFGS() if way.has_adjoint else LevenbergMarquardt())
         optimiser = dataclasses.replace(optimiser, tolerance=optimiser.tolerance or way.precision)
         return Finder(self.driver, likelihood, optimiser, joint, len(self.counts) if joint else 1, self.traced)
+
+    def about(self) -> tuple[str, str]:
+        """What decides a fit beside the arrays of its problem, for a checkpoint."""
+        likelihood, settings = self.likelihoods[0], dataclasses.replace(self.settings, cores=None, progress=True)
+
+        def computed(problem: Problem) -> Any:
+            return likelihood(*problem[:3]), likelihood.constants(problem.space.start, problem)[0]
+
+        return code_of(computed, self.problem), repr((settings, self.estimated))
 
     def entries(self, constants: bool = True) -> Entries:
         shapes = {self.parts.names[i]: self.parts.shape(i) for i in self.estimated}

@@ -11,6 +11,7 @@ import pandas as pd
 from jax import Array, lax
 
 from ..arrays import all_of, is_traced, namespace
+from ..batch.checkpoint import code_of
 from ..batch.driver import with_retries
 from ..batch.task import Padded
 from ..data.dataset import MEASURED, OVER_TIME, SAMPLE, Column, Data, Observed, decode_ids
@@ -29,6 +30,8 @@ from ..solve.settings import Solver
 from ..status import Status, flag
 from .setup import count_true, driver_for, parameter_arguments, subject_arguments
 from .virtual import add_noise, by_record, by_sample
+
+_PART = 2**17  # subjects
 
 
 class Simulation(eqx.Module):
@@ -165,12 +168,18 @@ def simulate(
         programs = plan(parts, data, solver, can_retry=not traced)
     driver = driver_for(programs[0], traced, cores, progress)
     samples = Padded(data.samples, count_true(data.samples >= 0), -1)
-    solution, used = with_retries(
-        lambda program, args: driver.map(_Simulate(program, names, exposures), *args),
-        programs,
-        (subject_arguments(programs[0], data), parameter_arguments(parts), samples),
-        stalled=lambda solution: solution.status == Status.TOO_MANY_STEPS,
-    )
+    tasks = [_Simulate(program, names, exposures) for program in programs]
+    arguments = subject_arguments(programs[0], data), parameter_arguments(parts), samples
+
+    def run(arguments: Any) -> tuple[Solution, np.ndarray]:
+        return with_retries(
+            lambda task, args: driver.map(task, *args, heavy=True),
+            tasks,
+            arguments,
+            stalled=lambda solution: solution.status == Status.TOO_MANY_STEPS,
+        )
+
+    solution, used = driver.in_parts(run, arguments, _PART, lambda: (code_of(tasks[0], *arguments), repr(solver)))
     values = {name: column[:, : data.samples.shape[1]] for name, column in zip(names, solution.columns)}
     if observe:
         values |= add_noise(values, observe, data, seed, driver)
@@ -179,5 +188,5 @@ def simulate(
         for name in exposures
         for measure, value in zip(("Cmax", "Tmax", "AUC"), solution.exposure[name])
     }
-    way = describe_ways([program.way.name for program in programs], used)
+    way = driver.describe(describe_ways([program.way.name for program in programs], used))
     return Simulation(tuple(values.values()), solution.status, measures, data, tuple(values), observed, way)

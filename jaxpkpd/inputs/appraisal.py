@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..mcmc.density import Order
+from ..tracing import cholesky, solve_factored
 from .objective import InputObjective, Path, Setup
 
 
@@ -33,8 +33,8 @@ def appraise(objective: InputObjective, x: Array, integrated: Array, setup: Setu
     """`integrated` marks the entries that the evidence and the leverages allow for."""
     (found, rows), prior = objective.misfit(x, setup, path), objective.prior(x, setup, Order.METRIC)
     metric, both = found.fisher + prior.metric, integrated[:, None] & integrated[None, :]
-    root = jnp.linalg.cholesky(jnp.where(both, metric, np.eye(len(x))))
-    covariance = jnp.where(both, jax.scipy.linalg.cho_solve((root, True), jnp.eye(len(x))), 0.0)
+    root = cholesky(jnp.where(both, metric, np.eye(len(x))))
+    covariance = jnp.where(both, solve_factored(root, jnp.eye(len(x))), 0.0)
     leverage = jnp.sum(rows.location @ covariance * rows.location, axis=1)
     volume = jnp.sum(integrated * np.log(2 * np.pi) / 2 - jnp.log(jnp.diagonal(root)))
     roughness, determined = [], []

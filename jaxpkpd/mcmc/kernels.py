@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from blackjax.mcmc import hmc, nuts, proposal
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 
+from ..tracing import cholesky, solve_factored, solve_lower
 from .density import Local, Order
 
 Look = Callable[[Array, Order], Local]
@@ -175,15 +175,15 @@ class SMMALA(MALA):
     order = Order.METRIC
 
     def log_proposal(self, origin: State, to: State, step_size: Array) -> Array:
-        root = jnp.linalg.cholesky(origin.local.metric)
-        drift = step_size**2 / 2 * cho_solve((root, True), origin.local.gradient)
+        root = cholesky(origin.local.metric)
+        drift = step_size**2 / 2 * solve_factored(root, origin.local.gradient)
         return _half_log_determinant(root) - jnp.sum((root.T @ (to.z - origin.z - drift)) ** 2) / (2 * step_size**2)
 
     def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
         noise, choice = jax.random.split(key)
-        root, size = jnp.linalg.cholesky(state.local.metric), pace.jittered()
-        push = size / 2 * solve_triangular(root, state.local.gradient, lower=True)
-        z = state.z + size * solve_triangular(root.T, push + jax.random.normal(noise, state.z.shape))
+        root, size = cholesky(state.local.metric), pace.jittered()
+        push = size / 2 * solve_lower(root, state.local.gradient)
+        z = state.z + size * solve_lower(root, push + jax.random.normal(noise, state.z.shape), transposed=True)
 
         def energy(old: State, new: State) -> Array:
             return -new.local.value - self.log_proposal(new, old, size)
@@ -208,7 +208,7 @@ class RiemannianHMC(HMC):
         def flow(phase: Array) -> Array:
             """(∂H/∂p, −∂H/∂z)."""
             bend, local = jax.jacfwd(lambda z: ((it := look(z, Order.METRIC)).metric, it), has_aux=True)(phase[0])
-            inverse = jnp.linalg.inv(local.metric)
+            inverse = solve_factored(cholesky(local.metric), jnp.eye(len(local.metric)))
             velocity = inverse @ phase[1]
             force = local.gradient + jnp.einsum("ij,ijk->k", jnp.outer(velocity, velocity) - inverse, bend) / 2
             return jnp.stack([velocity, force])
@@ -222,11 +222,11 @@ class RiemannianHMC(HMC):
             return *(jnp.where(settled, a, b) for a, b in zip(onwards, again)), evaluations + 1
 
         def energy(state: State, momentum: Array) -> Array:
-            root = jnp.linalg.cholesky(state.local.metric)
-            kinetic = jnp.sum(solve_triangular(root, momentum, lower=True) ** 2) / 2
+            root = cholesky(state.local.metric)
+            kinetic = jnp.sum(solve_lower(root, momentum) ** 2) / 2
             return kinetic + _half_log_determinant(root) - state.local.value
 
-        start = jnp.stack([state.z, jnp.linalg.cholesky(state.local.metric) @ jax.random.normal(noise, state.z.shape)])
+        start = jnp.stack([state.z, cholesky(state.local.metric) @ jax.random.normal(noise, state.z.shape)])
         left, _, end, _, evaluations = lax.while_loop(
             lambda carry: (carry[0] > 0) & (carry[1] < 30), iterate, (leaps, 0, start, start, 1)
         )

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_solve, solve_triangular
 
 from ..arrays import outer
 from ..objective.likelihood import Evaluation
+from ..tracing import cholesky, solve_factored, solve_lower
 from .search import Move, Optimiser
 
 _SOFTNESS = 1e-11  # how far a bound gives under a unit multiplier, so that bounds that conflict still have an answer
@@ -28,12 +28,12 @@ def _least_within(pull: Array, rows: Array, room: Array) -> tuple[Array, Array]:
         count, y, slack, multipliers, _ = carry
         stationary, within = y + pull + multipliers @ rows, rows @ y + slack - room - _SOFTNESS * multipliers
         weights = multipliers / (slack + _SOFTNESS * multipliers)
-        root = jnp.linalg.cholesky(np.eye(len(y)) + rows.T @ (rows * weights[:, None]))
+        root = cholesky(np.eye(len(y)) + rows.T @ (rows * weights[:, None]))
 
         def direction(aim: Array) -> tuple[Array, Array, Array, Array]:
             """Newton's, towards slack × multiplier = aim; and how far both then stay positive."""
             push = within + aim / multipliers - slack
-            dy = -cho_solve((root, True), stationary + (weights * push) @ rows)
+            dy = -solve_factored(root, stationary + (weights * push) @ rows)
             change = weights * (rows @ dy + push)
             more = (aim - slack * change) / multipliers - slack
             return (
@@ -68,10 +68,8 @@ def within_bounds(
     Its gradient is the Lagrangian's, and its value gains an exact penalty on what lies beyond a bound.
     """
     assert found.fisher is not None
-    root = jnp.linalg.cholesky(jnp.where(outer(free, free), found.fisher, np.eye(len(free))))
-    whitened = solve_triangular(
-        root, jnp.where(free[None], jnp.vstack([found.gradient[None], slopes]), 0.0).T, lower=True
-    ).T
+    root = cholesky(jnp.where(outer(free, free), found.fisher, np.eye(len(free))))
+    whitened = solve_lower(root, jnp.where(free[None], jnp.vstack([found.gradient[None], slopes]), 0.0).T).T
     size = jnp.tile(jnp.linalg.norm(whitened[1:], axis=1), 2)  # so that each bound is in standard errors
     room = jnp.concatenate([values - lower, upper - values])
     used = (room < np.inf) & (size > 0)

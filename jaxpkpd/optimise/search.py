@@ -7,7 +7,6 @@ evaluation, no subject waits in another's line search, and whoever runs it choos
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,6 +16,7 @@ from ..errors import InputError
 from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR, Space
 from ..status import Status, first_of
+from ..tracing import cholesky, solve_factored
 
 LONGEST_LOG_STEP = 2.0
 _RIDGE = 1e-12  # relative; it keeps a flat direction solvable
@@ -55,8 +55,8 @@ def solve_free(matrix: Array, vector: Array, free: Array) -> tuple[Array, Array]
     """matrix⁻¹ vector over the `free` entries, and whether the matrix is positive definite there."""
     if len(vector) > _MOST_SWEPT:  # LAPACK is then faster, though it keeps the search out of one kernel
         free &= diagonal(matrix) != 0  # an entry that has no effect stays where it is
-        root = jnp.linalg.cholesky(jnp.where(outer(free, free), matrix, np.eye(len(vector))))
-        solution = jax.scipy.linalg.cho_solve((root, True), jnp.where(free, vector, 0.0))
+        root = cholesky(jnp.where(outer(free, free), matrix, np.eye(len(vector))))
+        solution = solve_factored(root, jnp.where(free, vector, 0.0))
         positive = jnp.all(jnp.isfinite(solution))
         return jnp.where(positive, solution, 0.0), positive
     swept, pivoted = sweep(jnp.concatenate([matrix, vector[:, None]], axis=1), free, 0.0)

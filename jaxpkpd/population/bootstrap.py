@@ -13,7 +13,6 @@ from ..individual.result import quantile
 from ..individual.virtual import generator
 from ..status import Status
 from . import saem
-from .checkpoint import opened
 from .columns import column_of
 from .marginal import Rows
 from .result import PopulationFit
@@ -82,7 +81,7 @@ def _refit(fit: PopulationFit, weights: np.ndarray) -> np.ndarray:
     return np.where((status == Status.OK)[:, None], fit.population.described(theta), np.nan)
 
 
-def bootstrap(fit: PopulationFit, replicates: int, seed: int, by: str | None, checkpoint: Any) -> PopulationBootstrap:
+def bootstrap(fit: PopulationFit, replicates: int, seed: int, by: str | None) -> PopulationBootstrap:
     check_replicates(replicates)
     fit.require_success()
     population = fit.population
@@ -90,8 +89,8 @@ def bootstrap(fit: PopulationFit, replicates: int, seed: int, by: str | None, ch
         raise InputError("nothing was estimated, so there is nothing to bootstrap")
     strata = np.where(population.study.counts > 0, strata_of(fit.data, by), np.nan)
     size = min(max(1, _MOST_ROWS // len(strata)), _MOST_GROUPS)
-    with opened(checkpoint) as file, population.study.driver.bar(replicates, " replicates") as bar:
-        stage = file.stage(f"bootstrap {seed} {by}", population)
+    with population.study.driver.bar(replicates, " replicates") as bar:
+        stage = population.checkpoint().part(f"bootstrap {seed} {by}")
         values = stage.load().get("values", np.zeros((0, len(population.labels))))[:replicates]
         bar.update(len(values))
         while len(values) < replicates:

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..batch.checkpoint import Entry
 from ..batch.task import take
 from ..individual.virtual import generator
 from ..objective.space import LINEAR
 from ..status import Status, failed
 from . import saem
-from .checkpoint import Checkpoint, Stage
 from .conditional import Conditional, Visit
 from .importance import sampled_likelihood
 from .information import on_theta
@@ -71,7 +71,7 @@ def _at(conditional: Conditional, theta: np.ndarray, status: Any, near: Visit | 
     )
 
 
-def _by_search(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: Any) -> Solution:
+def _by_search(conditional: Conditional, starts: np.ndarray, stage: Entry, bar: Any) -> Solution:
     population, saved = conditional.population, stage.load()
     theta, history = (saved["history"][-1], list(saved["history"][:-1])) if saved else (starts, [])
     rows, done = everyone(conditional, len(theta)), len(history)
@@ -103,27 +103,27 @@ def _by_search(conditional: Conditional, starts: np.ndarray, stage: Stage, bar: 
     )
 
 
-def _with_rivals(conditional: Conditional, checkpoint: Checkpoint, bar: Any) -> Solution:
+def _with_rivals(conditional: Conditional, stages: Entry, bar: Any) -> Solution:
     population = conditional.population
-    first = _by_search(conditional, _starts(conditional), checkpoint.stage("fit", population), bar)
+    first = _by_search(conditional, _starts(conditional), stages.part("fit"), bar)
     if failed(first.status) and first.iterations == 1:
         # From a rough start a prediction can be 0 to the solver. Wider omegas let each subject reach its data.
         effects = population.is_sd & (np.arange(len(first.theta)) >= population.typical) & ~population.space.held
         wide = np.minimum(np.where(effects, np.maximum(first.theta, 0.0) + 0.5, first.theta), population.space.upper)
-        second = _by_search(conditional, wide[None], checkpoint.stage("wide fit", population), bar)
+        second = _by_search(conditional, wide[None], stages.part("wide fit"), bar)
         first = first if failed(second.status) else second
     if population.settings.starts or failed(first.status) or first.iterations >= Descent.of(conditional).limit:
         return first
     if (start := better_start(conditional, first.theta, first.value)) is None:
         return first
-    second = _by_search(conditional, start[None], checkpoint.stage("second fit", population), bar)
+    second = _by_search(conditional, start[None], stages.part("second fit"), bar)
     if not first.value - second.value > CLEAR_LEAD:
         return first
     history, iterations = np.concatenate([first.history, second.history]), first.iterations + second.iterations
     return second._replace(history=history, iterations=iterations, escaped=2 * (first.value - second.value))
 
 
-def _by_saem(conditional: Conditional, rough: Solution, stage: Stage, bar: Any) -> Solution:
+def _by_saem(conditional: Conditional, rough: Solution, stage: Entry, bar: Any) -> Solution:
     """From a `rough` FOCEI fit, which can reject a bad step and so finds its way from far off more surely."""
     population, rows, saved = conditional.population, everyone(conditional), stage.load()
     state = saem.State(**saved) if saved else saem.begin(conditional, rough.theta[None], rows, rough.shares.visit)
@@ -164,12 +164,12 @@ def misfits(conditional: Conditional, solution: Solution) -> tuple[np.ndarray, f
 
 
 @np.errstate(all="ignore")  # a failed subject's NaNs are expected
-def estimate(conditional: Conditional, checkpoint: Checkpoint) -> Solution:
+def estimate(conditional: Conditional) -> Solution:
     population = conditional.population
     if not population.settings.estimates or population.space.held.all():
         return _at(conditional, population.space.start, Status.OK)
     with population.study.driver.bar(None, " iterations") as bar:
-        solution = _with_rivals(conditional, checkpoint, bar)
+        solution = _with_rivals(conditional, stages := population.checkpoint(), bar)
         if population.settings.method != "saem" or failed(solution.status):
             return solution
-        return _by_saem(conditional, solution, checkpoint.stage("saem", population), bar)
+        return _by_saem(conditional, solution, stages.part("saem"), bar)

@@ -1,7 +1,6 @@
 """`fit_population`: typical values and variability from all subjects together."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from ..objective.matching import check_observe
 from ..objective.observation import Observation
 from ..solve.settings import Solver
 from .assembly import assemble
-from .checkpoint import Checkpoint, opened
 from .conditional import Conditional
 from .estimation import estimate
 from .result import PopulationFit
@@ -39,7 +37,6 @@ def fit_population(
     tolerance: float | None = None,
     chains: int | None = None,
     seed: int = 0,
-    checkpoint: str | os.PathLike[str] | Checkpoint | None = None,
     solver: Solver | None = None,
     cores: int | None = None,
     progress: bool = True,
@@ -62,7 +59,6 @@ def fit_population(
         max_iterations: With 0, the objective and the subjects' estimates are those at the given values.
         tolerance: The squared distance to the optimum, or for SAEM the Monte Carlo error, in standard errors.
         chains, seed: SAEM's chains for each subject; the seed of SAEM and of the simulated diagnostics.
-        checkpoint: A file in which an interrupted fit keeps its place. The same call then goes on from there.
         solver, cores, progress: As for `simulate`.
 
     If a subject cannot be solved at the starting values, the fit fails: its numbers are NaN, and `warnings` names it.
@@ -82,6 +78,5 @@ def fit_population(
     if method in ("focei", "foce") and not all(it.has_fisher for it in observe.values()):
         settings = dataclasses.replace(settings, method="laplace", interaction=settings.interacts)
     conditional = Conditional(assemble(model, data, observe, settings))
-    with opened(checkpoint) as file:
-        solution = estimate(conditional, file)
-        return PopulationFit(conditional, solution, uncertainty(conditional, solution))
+    solution = estimate(conditional)
+    return PopulationFit(conditional, solution, uncertainty(conditional, solution))

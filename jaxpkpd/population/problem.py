@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from ..batch.checkpoint import Entry
 from ..batch.resident import Resident
+from ..batch.running import current
 from ..batch.task import Common
 from ..data.dataset import Data
 from ..individual import problem as individual
@@ -77,12 +79,24 @@ class Population:
 
     @functools.cached_property
     def subjects(self) -> Resident:
-        return Resident(self.problem, self.settings.cores)
+        return Resident(self.problem, len(self.data), self.settings.cores)
 
     @functools.cached_property
     def resident_space(self) -> Resident:
         """For compiled functions of θ."""
-        return Resident(Common(self.space), 1)
+        return Resident(Common(self.space), 1, 1)
+
+    def checkpoint(self) -> Entry:
+        """Where the stages of this population's fit keep their place."""
+
+        def depends_on() -> Any:
+            settings = dataclasses.replace(self.settings, cores=None, progress=True)
+            # Text is known at once, but a class only by tracing it.
+            code = self.model.equations.text if hasattr(self.model, "equations") else self.study.about()
+            about = settings, self.labels, {name: type(it).__name__ for name, it in self.observe.items()}
+            return code, repr(about), self.data, self.study.parts.values, self.space
+
+        return current().checkpoint.entry(depends_on)
 
     def prior_terms(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Minus the log prior at each row of `theta`, its gradient, and its information."""

@@ -327,11 +327,11 @@ class PopulationFit:
 
         return check_of(self, corrected, against, by, bins)
 
-    def bootstrap(self, replicates: int = 1000, *, seed: int = 0, by: str | None = None, checkpoint: Any = None) -> Any:
+    def bootstrap(self, replicates: int = 1000, *, seed: int = 0, by: str | None = None) -> Any:
         """Fit again to subjects drawn with replacement, within each value of the column `by`. See `pk.bootstrap`."""
         from .bootstrap import bootstrap
 
-        return bootstrap(self, replicates, seed, by, checkpoint)
+        return bootstrap(self, replicates, seed, by)
 
     @functools.cached_property
     def warnings(self) -> list[str]:

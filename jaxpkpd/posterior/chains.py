@@ -1,6 +1,6 @@
 """All chains of all groups as one batch: starting them, tuning them, and running each group until it has converged."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from ..batch.task import Common, put, take
 from ..mcmc.density import Local, Order
 from ..mcmc.frame import refined
-from ..mcmc.kernels import Kernel, State
+from ..mcmc.kernels import State
 from ..status import Status
 from .draws import Draws, Sampling, Start, Watch, figures_of, mixing_of
 from .target import Batch
@@ -18,7 +18,6 @@ RHAT = 1.01
 _DIVERGENT, _FAILED, _STALLED = 0.005, 0.02, 0.002  # the shares of transitions that are tolerated
 _LONGEST_REACH = 10.0
 _EVALUATIONS = 16  # for each of `max_iterations`; long trajectories count against the limit too
-_CHAINS_AT_ONCE = 1024  # so that progress shows, and the work in hand stays small
 
 
 class _Kept(NamedTuple):
@@ -125,7 +124,7 @@ def _origins(start: Start, count: int) -> np.ndarray:
     return origins
 
 
-def _until_converged(chains: _Chains, settings: Sampling, watch: Watch, done: Any) -> Draws:
+def _until_converged(chains: _Chains, settings: Sampling, watch: Watch) -> Draws:
     """Each round doubles the run of the groups that fall short, and thins it to the same number of draws."""
     running, length, cores = np.arange(len(chains.origin)), int(settings.draws or 0), chains.batch.cores
     plan, effort = chains.plan, chains.stretch.kernel.effort
@@ -151,7 +150,6 @@ def _until_converged(chains: _Chains, settings: Sampling, watch: Watch, done: An
         room = 2 * length * plan.thin[running] <= settings.max_iterations * effort
         room &= 2 * counts.evaluations <= _EVALUATIONS * settings.max_iterations * effort * chains.count
         again = np.flatnonzero((unmixed | (divergent > _DIVERGENT)) & room)
-        done(len(running) - len(again))
         if not len(running := running[again]):
             break
         # The draws so far are a long warm-up. Divergences call for shorter steps.
@@ -177,14 +175,7 @@ def _until_converged(chains: _Chains, settings: Sampling, watch: Watch, done: An
     return Draws._make([*kept, mixing, status, counts.stalled > _STALLED * counts.transitions, figures])
 
 
-def run_chains(
-    batch: Batch, start: Start, kernel: Kernel, settings: Sampling, watch: Watch, done: Any, in_prior: bool = False
-) -> Draws:
-    """`in_prior` says that the start's precisions are in the prior alone. `done` hears of each group that ends."""
-    stretch, groups = Stretch(batch.target, kernel, in_prior), np.arange(len(batch.seeds))
-    parts, lanes, most = [], batch.lanes(len(groups) * settings.chains), max(1, _CHAINS_AT_ONCE // settings.chains)
-    for part in np.split(groups, groups[most::most]):
-        chains = _Chains(batch.part(part), stretch, take(start, part), settings.chains, lanes)
-        chains.warm_up(settings.warmup)
-        parts.append(_until_converged(chains, settings, lambda x, rows, part=part: watch(x, part[rows]), done))  # type: ignore[misc]
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+def run_chains(batch: Batch, start: Start, stretch: Stretch, settings: Sampling, watch: Watch, lanes: int) -> Draws:
+    chains = _Chains(batch, stretch, start, settings.chains, lanes)
+    chains.warm_up(settings.warmup)
+    return _until_converged(chains, settings, watch)

@@ -1,13 +1,16 @@
 """Draws by the chosen sampler, for the groups whose mode was found."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from ..batch.checkpoint import code_of
 from ..batch.driver import Driver
 from ..batch.nested import serial_blas
 from ..batch.task import put, take
 from ..errors import InputError
+from ..mcmc.density import Order
 from ..mcmc.kernels import KERNELS
 from ..status import failed
 from .approximate import run_normal
@@ -15,7 +18,9 @@ from .chains import run_chains
 from .draws import Draws, Sampling, Start, Watch, figures_of
 from .smc import run_smc
 from .target import Batch
+from .transitions import Stretch
 
+_PART = 1024  # chains
 _MOST_DENSE = {"smmala": 256, "rmhmc": 64, "smc": 64, "componentwise": 256}  # numbers in a group
 
 
@@ -38,22 +43,34 @@ def draw(
     driver: Driver,
     in_prior: bool = False,
 ) -> Draws:
-    """A group whose `status` is a failure keeps it, and has NaN for its draws. See `run_chains` for `in_prior`."""
+    """A group whose `status` is a failure keeps it, and has NaN for its draws.
+
+    `in_prior` says that the start's precisions are in the prior alone.
+    """
     shape, sound = settings.shape(*start.frame.centre.shape), np.flatnonzero(~failed(status))
 
-    def watch_sound(positions: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        return watch(positions, sound[groups])
+    start, kernel = start if settings.gibbs else start._replace(precisions=None), KERNELS.get(settings.sampler)
+
+    def run(groups: np.ndarray) -> Draws:
+        def watch_own(positions: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            return watch(positions, groups[rows])
+
+        part, own = batch.part(groups), take(start, groups)
+        if kernel:
+            lanes = batch.lanes(len(sound) * settings.chains)
+            return run_chains(part, own, Stretch(batch.target, kernel, in_prior), settings, watch_own, lanes)
+        if settings.sampler == "smc":
+            assert own.prior is not None
+            return run_smc(part, own.prior, settings, watch_own)
+        return run_normal(part, own.frame, settings, watch_own)
+
+    def about() -> Any:
+        centres = start.frame.centre
+        code = code_of(functools.partial(batch.target, order=Order.VALUE), centres, batch.data)
+        return code, repr(settings), batch.data, batch.seeds, start, watch(centres[sound, None, None], sound)
 
     if len(sound):
-        batch, start = batch.part(sound), take(start if settings.gibbs else start._replace(precisions=None), sound)
-        if kernel := KERNELS.get(settings.sampler):
-            with driver.bar(len(sound), " posteriors") as bar:
-                found = run_chains(batch, start, kernel, settings, watch_sound, bar.update, in_prior)
-        elif settings.sampler == "smc":
-            assert start.prior is not None
-            found = run_smc(batch, start.prior, settings, watch_sound)
-        else:
-            found = run_normal(batch, start.frame, settings, watch_sound)
+        found = driver.in_parts(run, sound, max(1, _PART // settings.chains), about)
         if len(sound) == len(status):
             return found
     count = watch(np.zeros((1, 1, 1, shape[3])), np.zeros(1, int)).shape[3]

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,12 @@ from typing import Any
 import pandas as pd
 
 from ..errors import InputError
+from ..storage import draft_in, to_disk
 from .csv import write_csv
 
 FORMAT = 1
 SUMMARY = "summary.json"
+_READY, _FORMER = ".jaxpkpd-ready", "former-summary.json"
 _USUAL = ("predictions.csv", "estimates.csv", "inputs.csv", "report.html")
 
 
@@ -25,24 +26,30 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def earlier_results(folder: Path, wanted: Iterable[str] = _USUAL) -> list[str]:
-    """The files of an earlier run that a new one may replace. Raises if something else is in the way of `wanted`."""
+def _listed(summary: Path) -> dict[str, Any]:
+    """The hash of each file that a summary of ours names."""
+    try:
+        content = json.loads(summary.read_bytes())
+        return {SUMMARY: None, **content["files"]} if "jaxpkpd" in content["versions"] else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def _is_unedited(path: Path, listed: Mapping[str, Any]) -> bool:
+    return path.name in listed and (path.name == SUMMARY or (path.is_file() and sha256(path) == listed[path.name]))
+
+
+def require_room(folder: Path, wanted: Iterable[str] = _USUAL) -> None:
+    """Raises if anything but the unedited files of an earlier run is in the way of `wanted`."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; give a folder with --out")
-    try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
-        ours = {SUMMARY: None, **summary["files"]} if "jaxpkpd" in summary["versions"] else {}
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = {}
-    present = sorted({SUMMARY, *wanted, *ours}.intersection(os.listdir(folder) if folder.is_dir() else ()))
-    for name in present:
-        if name not in ours or (
-            name != SUMMARY and not ((folder / name).is_file() and sha256(folder / name) == ours[name])
-        ):
+    _move_in(folder)
+    ours = _listed(folder / SUMMARY)
+    for name in sorted({SUMMARY, *wanted, *ours}.intersection(os.listdir(folder) if folder.is_dir() else ())):
+        if not _is_unedited(folder / name, ours):
             raise InputError(
                 f"{folder / name} was not written by this command, or has been edited; move it, or choose another --out"
             )
-    return present
 
 
 def _strict(value: Any) -> Any:
@@ -60,9 +67,8 @@ def write_results(folder: Path, contents: Mapping[str, pd.DataFrame | str], summ
     """Write tables, pages and the summary beside their place, then move them in."""
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    draft = (folder if folder.is_dir() else folder.parent) / f".jaxpkpd-{uuid.uuid4().hex}"
-    draft.mkdir()
-    try:
+    with draft_in(folder if folder.is_dir() else folder.parent) as draft:
+        draft.mkdir()
         for name, content in contents.items():
             if isinstance(content, str):
                 (draft / name).write_text(content, "utf-8")
@@ -70,12 +76,33 @@ def write_results(folder: Path, contents: Mapping[str, pd.DataFrame | str], summ
                 write_csv(content, draft / name)
         whole = {"format": FORMAT, **summary, "files": {name: sha256(draft / name) for name in contents}}
         (draft / SUMMARY).write_text(json.dumps(_strict(whole), indent=2, ensure_ascii=False) + "\n", "utf-8")
+        for path in draft.iterdir():
+            to_disk(path)
         if not folder.exists():
             draft.rename(folder)
             return
-        for name in set(earlier_results(folder, contents)) - {*contents, SUMMARY}:
-            (folder / name).unlink()
-        for name in (*contents, SUMMARY):
-            (draft / name).replace(folder / name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        require_room(folder, contents)
+        try:
+            draft.rename(folder / _READY)
+            _move_in(folder)
+        finally:  # even on Ctrl-C
+            _move_in(folder)
+
+
+def _move_in(folder: Path) -> None:
+    """Replace a folder's results with those that lie ready in it. After a kill, the next run completes this.
+
+    The summary goes first and comes last, so it never stands beside another run's files.
+    """
+    if not (ready := folder / _READY).is_dir():
+        return
+    if (ready / SUMMARY).exists():
+        if (folder / SUMMARY).exists():
+            (folder / SUMMARY).replace(ready / _FORMER)
+        new, former = _listed(ready / SUMMARY), _listed(ready / _FORMER)
+        for name in (former.keys() - new.keys()).intersection(os.listdir(folder)):
+            if _is_unedited(folder / name, former):
+                (folder / name).unlink()
+        for name in (*sorted(set(os.listdir(ready)) - {SUMMARY, _FORMER}), SUMMARY):
+            (ready / name).replace(folder / name)
+    shutil.rmtree(ready)

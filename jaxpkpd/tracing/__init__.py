@@ -4,7 +4,8 @@ from .elementary import vectorisable
 from .flow import Field, Stepper, flow, move_end
 from .graph import Graph, hoisted, trace
 from .jacobian import jacobian
-from .kernel import any_lane, computed_once, is_elementwise, one_kernel
+from .kernel import any_lane, computed_once, is_elementwise, on_cpu, one_kernel
+from .lapack import cholesky, safe_vmap, solve_factored, solve_lower
 from .structure import dependence, has_offset, is_affine
 from .switches import switch_times
 from .tangents import Tangent, combine, frozen_partials, partials
@@ -15,6 +16,7 @@ __all__ = [
     "Stepper",
     "Tangent",
     "any_lane",
+    "cholesky",
     "combine",
     "computed_once",
     "dependence",
@@ -26,8 +28,12 @@ __all__ = [
     "is_elementwise",
     "jacobian",
     "move_end",
+    "on_cpu",
     "one_kernel",
     "partials",
+    "safe_vmap",
+    "solve_factored",
+    "solve_lower",
     "switch_times",
     "trace",
     "vectorisable",

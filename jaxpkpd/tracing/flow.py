@@ -80,6 +80,12 @@ def _solve(*operands: Any, system: _System) -> list[Any]:
     return [*jax.tree.leaves(control), *y]
 
 
+def opened_flow(op: Op) -> Graph:
+    """The stepper's own operations, for an interpreter that has no rule for a flow."""
+    example = (jax.ShapeDtypeStruct(node.aval.shape, node.aval.dtype) for node in op.inputs)
+    return trace(functools.partial(_solve, system=op.params["system"]), *example)[0]
+
+
 def _shapes(*avals: Any, system: _System) -> list[Any]:
     _, _, control, y, _ = system.split(avals)
     return [aval.update(weak_type=False) for aval in (*control, *y)]

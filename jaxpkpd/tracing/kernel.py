@@ -1,7 +1,9 @@
 """Compiling a batch of subjects, loops included, as one native CPU function."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +34,23 @@ _ALLOWED = (
 )
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and"}
 _LONGEST_REDUCTION, _LARGEST_REDUCTION = 32, 4095  # beyond these XLA builds a tree, or calls a library
+_FOR_GPU = contextvars.ContextVar("for_gpu", default=False)
+
+
+def on_cpu() -> bool:
+    """Whether what is traced now is for a CPU."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return not _FOR_GPU.get() and (getattr(chosen, "platform", chosen) or jax.default_backend()) == "cpu"
+
+
+@contextlib.contextmanager
+def as_for_gpu() -> Iterator[None]:
+    """So that a GPU kernel that is interpreted on a CPU has the very body that a card would run."""
+    token = _FOR_GPU.set(True)
+    try:
+        yield
+    finally:
+        _FOR_GPU.reset(token)
 
 
 def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,7 +67,7 @@ def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args), jax.lax.optimization_barrier(args)
 
     def run(*args: Any) -> Any:
-        if jax.default_backend() != "cpu" or not _fits(echoing.trace(*args).jaxpr.jaxpr):
+        if not on_cpu() or not _fits(echoing.trace(*args).jaxpr.jaxpr):
             return echoing(*args)[0]
         whole = set_xla_metadata(echoing(*args), xla_cpu_small_call="true", inlineable="false")
         return jax.lax.optimization_barrier(whole)[0]
@@ -73,7 +92,7 @@ def computed_once(values: Tree) -> Tree:
     Its CPU back end copies cheap arithmetic into every user, six times over in a Runge-Kutta step, but it never
     copies a division. So this divides by a 1 that XLA does not recognise and LLVM does, which costs nothing.
     """
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return values
     two, values = jax.lax.optimization_barrier((np.float64(2), values))
     one = jax.lax.mul(two, np.float64(0.5))
