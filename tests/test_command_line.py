@@ -1,6 +1,7 @@
 """The commands, configs and result files."""
 
 import hashlib
+import itertools
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ import pandas as pd
 import pytest
 
 from jaxpkpd.cli import delivery, main
+from jaxpkpd.report.files import require_room, write_results
 
 CONFIG = """
 data = "study.csv"
@@ -117,6 +119,48 @@ def test_a_failed_write_leaves_the_earlier_result_whole(monkeypatch):
     assert main(["simulate", "study.toml", "--out", "out"]) == main(["simulate", "study.toml", "--out", "new"]) == 1
     assert {path.name: path.read_bytes() for path in Path("out").iterdir()} == before
     assert sorted(os.listdir()) == ["out", "study.csv", "study.toml"]
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, SystemExit])
+def test_being_stopped_at_any_move_leaves_one_whole_result(stop, monkeypatch):
+    """After the first `SystemExit` nothing more gets done, as after a kill."""
+    old, new, plain = {"a.csv": "old", "gone.csv": "old"}, {"a.csv": "new", "b.csv": "new"}, Path.replace
+    for moves in range(4):
+        folder, calls = Path(f"out{moves}"), itertools.count()
+        write_results(folder, old, {"versions": {"jaxpkpd": "0"}})
+
+        def replace(path, target, moves=moves, calls=calls):
+            if (call := next(calls)) == moves or (stop is SystemExit and call > moves):
+                raise stop
+            return plain(path, target)
+
+        with monkeypatch.context() as patch, pytest.raises(stop):
+            patch.setattr(Path, "replace", replace)
+            write_results(folder, new, {"versions": {"jaxpkpd": "0"}})
+        if stop is SystemExit:
+            assert not (folder / "summary.json").exists() or {it.read_text() for it in folder.glob("*.csv")} == {"old"}
+            require_room(folder)
+        assert {it.name: it.read_text() for it in folder.iterdir() if it.name != "summary.json"} == new
+        assert json.loads((folder / "summary.json").read_text())["files"].keys() == new.keys()
+
+
+def test_a_killed_command_goes_on_without_a_cache_to_write_to(environment):
+    Path("cache").write_text("a file, so no folder can be made here")
+    code = """
+import os, signal, sys
+from jaxpkpd import cli
+from jaxpkpd.batch import checkpoint
+from jaxpkpd.individual import simulate
+simulate._PART, checkpoint._EVERY, write = 1, -1, checkpoint.Checkpoint.write
+checkpoint.Checkpoint.write = lambda self: (write(self), os.kill(os.getpid(), signal.SIGKILL))
+sys.exit(cli.main(["simulate", "study.toml", "--out", "out"]))
+"""
+    environment |= {"XDG_CACHE_HOME": str(Path("cache").resolve())}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == -9 and not Path("out").exists()
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0  # it saved nothing anew
+    assert main(["simulate", "study.toml", "--out", "whole"]) == 0 and not Path("out.checkpoint").exists()
+    assert Path("out/predictions.csv").read_bytes() == Path("whole/predictions.csv").read_bytes()
 
 
 def test_nothing_computed_is_status_one_and_no_folder(capsys):

@@ -19,6 +19,8 @@ from .running import current
 _WORTH_A_DEVICE, _WORTH_A_KERNEL = 2**11, 2**14
 _FILLS_A_DEVICE, _MOST_ON_DEVICE = 2**15, 2**18
 _IN_FLIGHT = 2  # calls on an accelerator, so that one's arrays travel while the other computes
+# A loop is then launched as one CUDA graph.
+_WHOLE_LOOPS = {"xla_gpu_enable_command_buffer": "FUSION,WHILE", "xla_gpu_graph_min_graph_size": 1}
 _ROWS = PartitionSpec("rows")
 
 
@@ -77,7 +79,8 @@ class Place:
 
         The compiled code takes the rows of all devices in each `split` argument, and gives those of each result.
         """
-        count, options = len(self.devices), {}
+        count = len(self.devices)
+        options: dict[str, Any] = {"compiler_options": _WHOLE_LOOPS} if self.is_accelerator else {}
         arguments = [
             jax.ShapeDtypeStruct((count * shape[0], *shape[1:]) if own else shape, dtype)
             for (shape, dtype), own in zip(specs, split, strict=True)
