@@ -29,7 +29,7 @@ SCHEMA = {
     ),
     "priors": [{"centre": Each(float), "covariance": [[float]], "log": bool}],
     "records": {
-        "columns": Each(either(str, [str])),
+        "columns": Each(either(str, [str], Each(str))),
         "ignore": [str],
         "where": str,
         "restart": either(str, [str]),

@@ -29,7 +29,7 @@ from .table import Table
 def read_data(
     source: "str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any]",
     *,
-    columns: Mapping[str, str | Sequence[str]] | None = None,
+    columns: Mapping[str, str | Sequence[str] | Mapping[str, str]] | None = None,
     ignore: Sequence[str] = (),
     where: str | None = None,
     restart: str | Sequence[str] | None = None,
@@ -44,7 +44,8 @@ def read_data(
 
     Args:
         source: A text file, an .xlsx workbook, a DataFrame, or a dict of columns.
-        columns: The table's own names for the reserved ones, as `{"TIME": "time_h"}`. Several columns may form the ID.
+        columns: The table's own names for the reserved ones, as `{"TIME": "time_h"}`. Several columns may form the ID,
+            and DV may have one for each output, as `{"cp": "conc", "R": "effect"}`. Any other key renames a covariate.
         ignore: Columns to leave out.
         where: Keep the rows that meet this condition, such as `'study == "A" and dose > 0'`.
         restart: A column, or several, whose every value is a period with a fresh clock and state.

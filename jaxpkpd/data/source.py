@@ -1,5 +1,6 @@
 """A file or a DataFrame as a `Table` under the reserved column names."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..errors import DataError, suggest
+from ..errors import DataError
 from .files import Cells, Wanted, clean_name, read_cells
-from .records import RESERVED
+from .records import DOSE_COLUMNS, RESERVED
 from .table import Table
 
 
@@ -38,33 +39,51 @@ def as_table(cells: Cells, origin: str, ignore: Sequence[str], decimal: str | No
 
 def load_table(
     source: Any,
-    columns: Mapping[str, str | Sequence[str]],
+    columns: Mapping[str, str | Sequence[str] | Mapping[str, str]],
     ignore: Sequence[str],
     decimal: str | None,
     sheet: str | None,
 ) -> Table:
     """The source's cells, under the reserved names."""
-    renamed = {key.upper(): [own] if isinstance(own, str) else list(own) for key, own in columns.items()}
+    given = {key.upper() if key.upper() in RESERVED else key: own for key, own in columns.items()}
+    outputs = given.pop("DV") if isinstance(given.get("DV"), Mapping) else None
+    renamed = {key: list(own) if isinstance(own, list | tuple) else [own] for key, own in given.items()}
     for key, own in renamed.items():
-        if key not in RESERVED:
-            raise DataError(f'columns: "{key}" is not a reserved name{suggest(key, RESERVED)}')
         if not own or not all(isinstance(name, str) and name.strip() for name in own) or (len(own) > 1 and key != "ID"):
             raise DataError(f"columns: {key} needs the name of one column; only ID can be made of several")
-    lowered = {key: [clean_name(name).lower() for name in renamed.get(key, [key])] for key in RESERVED}
+    lowered = {key: [clean_name(name).lower() for name in renamed.get(key, [key])] for key in (*RESERVED, *renamed)}
     wanted = Wanted(lowered["TIME"][0], {name for own in lowered.values() for name in own}, lowered["ID"])
     cells, origin = open_cells(source, wanted, sheet)
     table = _without_blanks_and_comments(as_table(cells, origin, ignore, decimal))
     found = {key: [table.column(name) for name in lowered[key]] for key in renamed}
     frame, spellings = table.frame.copy(deep=False), dict(table.spellings)
     for key, parts in found.items():
-        spellings[key.lower()] = "/".join(table.spellings[name] for name in lowered[key])
+        spellings[key.lower()] = "/".join(table.spellings[name] for name in lowered[key]) if key in RESERVED else key
         frame[key.lower()] = parts[0] if len(parts) == 1 else joined(table, lowered[key])
     # A reserved name that was given another meaning loses its own.
-    lost = [
-        name for key in renamed for name in lowered[key] if name.upper() in RESERVED and name.upper() not in renamed
-    ]
+    lost = {name for key in renamed for name in lowered[key] if name.upper() in RESERVED or key not in RESERVED}
+    lost -= {key.lower() for key in renamed}
     spellings = {name: spelled for name, spelled in spellings.items() if name not in lost}
-    return Table(frame[list(spellings)], spellings, origin, cells.separator, decimal)
+    table = Table(frame[list(spellings)], spellings, origin, cells.separator, decimal)
+    return table if outputs is None else _stacked(table, outputs)
+
+
+def _stacked(table: Table, outputs: Any) -> Table:
+    """From a column for each output to a row for each value, with DV and DVID, so that values can be censored."""
+    if not outputs or not all(isinstance(it, str) for it in (*outputs, *outputs.values())):
+        raise DataError('columns: DV needs one column, or one for each output, as { cp = "conc", R = "effect" }')
+    if taken := [it for it in ("DV", "DVID", "CENS", "LIMIT", "EVID", *DOSE_COLUMNS) if it in table]:
+        raise DataError(f"{table.source}: with a column {taken[0]}, the values must be in one column, beside a DVID")
+    names = [clean_name(it) for it in outputs.values()]
+    cells = np.column_stack([table.column(name).to_numpy(object) for name in names])
+    kept = pd.notna(cells)
+    kept[:, 0] |= ~kept.any(axis=1)  # a row without a value may still hold a covariate or a dose
+    rows, output = np.nonzero(kept)
+    table = table.only(*(it for it in table.spellings if it not in map(str.lower, names))).take(rows)
+    frame = table.frame.assign(dv=cells[kept], dvid=np.array(list(outputs), object)[output]).infer_objects()
+    return dataclasses.replace(
+        table, frame=frame, spellings=table.spellings | {"dv": " or ".join(names), "dvid": "DVID"}
+    )
 
 
 def joined(table: Table, names: list[str]) -> pd.Series:

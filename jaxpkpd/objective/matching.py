@@ -43,7 +43,8 @@ def _by_column(data: Data, names: list[str]) -> list[Measured]:
         if name.lower() not in columns:
             raise DataError(
                 f'{data.layout.source}: there is neither a column DV nor one named "{name}"; '
-                'if the values are in another, give it as columns = { DV = "..." }'
+                'if the values are in another, give it as columns = { DV = "..." }, '
+                'or for several outputs as { DV = { cp = "...", R = "..." } }'
             )
         if problem := columns[name.lower()].why_not_numbers:
             raise DataError(problem)
