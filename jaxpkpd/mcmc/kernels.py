@@ -15,6 +15,7 @@ from .density import Local, Order
 
 Look = Callable[[Array, Order], Local]
 _DIVERGENCE = 1000.0  # in the energy
+_FLUNG = 30.0  # in the kinetic energy, beyond twice its mean
 _MOST_LEAPS, _MOST_DOUBLINGS = 100, 7
 
 
@@ -70,6 +71,14 @@ def differentiable(look: Look) -> Callable[[Array], Array]:
     return density
 
 
+def _reached(end: Any) -> Array:
+    """The log-density at a trajectory's end, or 0 if it was flung there.
+
+    That is a divergence. Whether the model can be solved so far from the posterior says nothing about the solver.
+    """
+    return jnp.where(jnp.sum(end.momentum**2) / 2 < _FLUNG + len(end.momentum), end.logdensity, 0.0)
+
+
 @dataclasses.dataclass(frozen=True)
 class HMC(Kernel):
     """Trajectories of varying length, around the quarter turn after which a normal has forgotten its start."""
@@ -89,7 +98,7 @@ class HMC(Kernel):
         end, info = hmc.build_kernel(divergence_threshold=_DIVERGENCE)(
             key, start, differentiable(look), pace.jittered(), jnp.ones_like(state.z), leaps
         )
-        move = Move(info.acceptance_rate, info.proposal.logdensity, info.is_divergent, leaps)
+        move = Move(info.acceptance_rate, _reached(info.proposal), info.is_divergent, leaps)
         return State(end.position, Local(*end[1:])), move
 
 
@@ -114,7 +123,7 @@ class NUTS(HMC):
         end, info = nuts.build_kernel(divergence_threshold=_DIVERGENCE)(
             key, start, differentiable(look), size, jnp.ones_like(state.z), _MOST_DOUBLINGS
         )
-        reached = jnp.minimum(info.trajectory_leftmost_state.logdensity, info.trajectory_rightmost_state.logdensity)
+        reached = jnp.minimum(_reached(info.trajectory_leftmost_state), _reached(info.trajectory_rightmost_state))
         move = Move(info.acceptance_rate, reached, info.is_divergent, info.num_integration_steps)
         return State(end.position, Local(*end[1:])), move
 
