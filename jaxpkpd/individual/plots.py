@@ -1,5 +1,6 @@
 """What the charts and the report of a fit show. A large study is represented by a choice of its subjects."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..data.dataset import DOSE, RESET
 from ..objective.continuous import LogNormal
 from ..objective.observation import Observation
 from ..objective.space import LOG
-from ..report.charts import ACCENT, CURVE, GUIDE, INK, Chart, Layer, view_of
+from ..report.charts import ACCENT, CURVE, GUIDE, INK, SERIES, Chart, Layer, view_of
 from ..report.page import Section, overview, page
 from ..report.tables import summary_tables
 from ..status import failed
@@ -84,14 +85,16 @@ def fit_charts(fit: Fit) -> list[Chart]:
 
 
 def curve_chart(title: str, name: str, error: Observation, curve: pd.DataFrame, x: Any, y: Any, censored: Any) -> Chart:
-    """An output's bands, with its observations."""
-    layers, log = [], isinstance(error, LogNormal)
-    for _, part in curve.groupby("period"):
+    """An output's bands, with its observations. Periods whose clocks overlap get a colour each."""
+    layers, log, periods = [], isinstance(error, LogNormal), curve.groupby("period")
+    overlap = 1 < periods.ngroups <= len(SERIES) and not curve["time"].is_monotonic_increasing
+    legend = tuple((f"period {period}", colour) for period, colour in zip(periods.groups, SERIES)) if overlap else ()
+    for (_, part), colour in zip(periods, SERIES if overlap else itertools.repeat(CURVE)):
         time, columns = part["time"].to_numpy(), {key: part[key].to_numpy() for key in part}
         layers += [
-            Layer("band", time, columns["prediction_lower"], CURVE, 0.10, columns["prediction_upper"]),
-            Layer("band", time, columns["lower"], CURVE, 0.25, columns["upper"]),
-            Layer("line", time, columns["predicted"], CURVE),
+            Layer("band", time, columns["prediction_lower"], colour, 0.10, columns["prediction_upper"]),
+            Layer("band", time, columns["lower"], colour, 0.25, columns["upper"]),
+            Layer("line", time, columns["predicted"], colour),
         ]
     layers += [
         Layer("points", x[~censored], y[~censored], INK, 0.85),
@@ -102,7 +105,7 @@ def curve_chart(title: str, name: str, error: Observation, curve: pd.DataFrame, 
     reach = (low / 2, high * 2) if log else (low - (high - low) / 4, high + (high - low) / 4)
     edges = curve[["prediction_lower", "prediction_upper"]].clip(*reach)
     views = view_of(x, curve["time"]), view_of(low, high, edges, log=log)
-    return Chart(title, "time", name, layers, *views, log_y=log)
+    return Chart(title, "time", name, layers, *views, log_y=log, legend=legend)
 
 
 def residual_charts(fit: Fit) -> list[Chart]:

@@ -21,8 +21,8 @@ from ..objective.continuous import HALF_LOG_2PI, Continuous
 from ..objective.counts import Binomial
 from ..objective.observation import Measured, Observation, count_values
 from ..objective.space import LINEAR, LOG, LOGIT, Space
-from ..report.page import as_text, overview
-from ..report.tables import in_file_order, messages, require_one_data_set, summary_tables
+from ..report.page import Summarised
+from ..report.tables import in_file_order, messages, require_one_data_set
 from ..status import Status, failed
 from .entries import Entries, by_entry, representative
 from .multistart import Rivals
@@ -73,7 +73,7 @@ def quantile(level: float) -> float:
     return (1 + level) / 2
 
 
-class Fit(eqx.Module):
+class Fit(Summarised, eqx.Module):
     """Estimates for every subject. `fit["CL"]` and `fit.se["CL"]` have one value per subject, even if shared.
 
     Attributes:
@@ -339,14 +339,12 @@ class Fit(eqx.Module):
             f"log-likelihood {totals['log_likelihood']:.3f}, AIC {totals['aic']:.1f}, BIC {totals['bic']:.1f}"
         )
 
-    def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.status) > 1:
-            return f"Fit ({self.description.settings.method}, {self.way})"
-        return as_text(self.heading(), summary_tables(self.to_frame()), self.warnings)
+    @property
+    def _has_tables(self) -> bool:
+        return not is_traced(self) and np.ndim(self.status) == 1
 
-    def _repr_html_(self) -> str | None:
-        return (
-            None
-            if np.ndim(self.status) > 1
-            else overview(self.heading(), self.warnings, summary_tables(self.to_frame()))
-        )
+    def __repr__(self) -> str:
+        return super().__repr__() if self._has_tables else f"Fit ({self.description.settings.method}, {self.way})"
+
+    def _repr_html_(self) -> str | None:  # type: ignore[override]
+        return super()._repr_html_() if self._has_tables else None

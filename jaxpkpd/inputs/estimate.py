@@ -1,5 +1,6 @@
 """`estimate_input`: the unknown input that drove a model."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -70,10 +71,8 @@ def estimate_input(
     >>> found["total(u)"].round(1)
     array([8.])
     """
-    kernels, options = (
-        [it for it in KERNELS if it != "rmhmc"],
-        ("sampler", "chains", "draws", "warmup", "ess", "max_iterations"),
-    )
+    kernels = [it for it in KERNELS if it != "rmhmc"]
+    options = [it.name for it in dataclasses.fields(Sampling)]
     choices = [
         ("uncertainty", uncertainty, KINDS),
         ("method", method, METHODS),

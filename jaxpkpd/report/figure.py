@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .charts import Chart
+from .charts import Chart, ticks_of
 
 _PLAIN_TEXT: dict[str, Any] = {"fontsize": 10, "parse_math": False}  # an ID may hold a $
 _STYLES: dict[str, dict[str, Any]] = {
@@ -36,6 +36,11 @@ def to_figure(charts: Sequence[Chart]) -> Any:
             axes.legend(lines, names, fontsize=7, frameon=False, handlelength=1)
         scales = ("log" if log else "linear" for log in (chart.log_x, chart.log_y))
         axes.set(xscale=next(scales), yscale=next(scales), xlim=chart.x_range, ylim=chart.y_range)
+        for axis, limits, log in (axes.xaxis, chart.x_range, chart.log_x), (axes.yaxis, chart.y_range, chart.log_y):
+            if log:  # matplotlib's own labels, such as 4 × 10⁻¹, run into each other on a small chart
+                axis.set_ticks(ticks_of(*limits, log))
+                axis.set_major_formatter("{x:.6g}")
+                axis.set_minor_formatter("")
         axes.set_title(chart.title, **_PLAIN_TEXT)
         axes.set_xlabel(chart.x_label, **_PLAIN_TEXT)
         axes.set_ylabel(chart.y_label, **_PLAIN_TEXT)

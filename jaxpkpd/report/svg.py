@@ -6,23 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .charts import Chart, Layer
+from .charts import Chart, Layer, ticks_of
 
 _WIDTH, _HEIGHT = 300, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 290, 24, 182
+CHART_STYLE = """
+.chart text { font-size: 10.5px; fill: #52606d; text-anchor: middle } .chart .end { text-anchor: end }
+.chart .title { font-size: 11.5px; font-weight: 600; fill: #1f2933 }
+.grid { stroke: #eef0f3 } .frame { fill: none; stroke: #cbd2d9 }
+.line, .guide { fill: none; stroke-width: 1.5; stroke-linejoin: round }
+.guide { stroke-width: 1; stroke-dasharray: 4 3 }
+"""
 Scale = Callable[[np.ndarray], np.ndarray]
-
-
-def _ticks(low: float, high: float, log: bool) -> np.ndarray:
-    if log and high / low > 4:
-        decades = math.log10(high / low)
-        powers = 10.0 ** np.arange(math.floor(math.log10(low)), math.log10(high) + 1, math.ceil(decades / 5))
-        ticks = np.outer(powers, [1] if decades > 2.2 else [1, 3] if decades > 1.3 else [1, 2, 5]).ravel()
-    else:
-        power = 10.0 ** math.floor(math.log10((high - low) / 5))
-        step = power * next(k for k in (1, 2, 5, 10) if (high - low) / (power * k) <= 5.5)
-        ticks = np.arange(math.ceil(low / step), math.floor(high / step) + 1) * step
-    return ticks[(ticks >= low) & (ticks <= high)]
 
 
 def _scale(bounds: tuple[float, float], log: bool, first: int, last: int) -> Scale:
@@ -62,11 +57,11 @@ def to_svg(chart: Chart) -> str:
     area = f'x="{_LEFT}" y="{_TOP}" width="{_RIGHT - _LEFT}" height="{_BOTTOM - _TOP}"'
     title, x_label, y_label = (html.escape(it if len(it) <= 42 else it[:41] + "…") for it in chart[:3])
     parts = [f"<title>{html.escape(chart.title)}</title>"]
-    for tick, x in zip(ticks := _ticks(*chart.x_range, chart.log_x), across(ticks)):
+    for tick, x in zip(ticks := ticks_of(*chart.x_range, chart.log_x), across(ticks)):
         parts.append(
             f'<path class="grid" d="M{x:.1f},{_TOP}V{_BOTTOM}"/><text x="{x:.1f}" y="{_BOTTOM + 14}">{tick:.6g}</text>'
         )
-    for tick, y in zip(ticks := _ticks(*chart.y_range, chart.log_y), up(ticks)):
+    for tick, y in zip(ticks := ticks_of(*chart.y_range, chart.log_y), up(ticks)):
         parts.append(
             f'<path class="grid" d="M{_LEFT},{y:.1f}H{_RIGHT}"/>'
             f'<text class="end" x="{_LEFT - 4}" y="{y + 3.5:.1f}">{tick:.6g}</text>'
