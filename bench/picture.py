@@ -9,6 +9,8 @@ import runpy
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from jaxpkpd.cli.examples import copy_example
 from jaxpkpd.doseresponse.plots import overlay_chart
 from jaxpkpd.individual.plots import fit_charts
@@ -29,6 +31,7 @@ def run_tutorial(name):
         return runpy.run_path("tutorial.py")
 
 
+@np.errstate(all="ignore")  # as in a report
 def charts():
     dogs, volunteers, insects = map(run_tutorial, ("bioavailability", "warfarin", "ld50"))
     routes = tuple(zip(("intravenous", "oral"), SERIES))
