@@ -185,6 +185,8 @@ def test_parallelism_and_potency():
         ([1, 2, 4, 8], [0, 0, 0, 6], "above 4", (4, np.inf)),
         ([0, 1, 2, 4, 8], [1, 1, 1, 10, 10], "separation", (2, 4)),
         ([0, 1, 2, 4, 8], [0, 9, 10, 9, 10], "below 1", (0, 1)),
+        ([0, 1, 2, 4, 8], [0, 10, 8, 6, 4], "not monotone", (np.nan, np.nan)),
+        ([0, 1, 2, 4, 8], [10, 0, 2, 4, 6], "not monotone", (np.nan, np.nan)),
         ([1, 2, 4, 8], [3, 3, 3, 3], "flat", (np.nan, np.nan)),
         ([1, 2, 4, 8], [0, 0, 0, 0], "flat", (np.nan, np.nan)),
         ([0, 1, 2, 4, 8], [1, 0, 0, 0, 0], "flat", (np.nan, np.nan)),
@@ -350,6 +352,22 @@ def test_the_posterior_of_a_separated_assay_matches_quadrature():
         mean = np.average(grid, weights=weight)
         sd = np.sqrt(np.average((grid - mean) ** 2, weights=weight))
         assert (np.log(draws[name]).mean(), np.log(draws[name]).std()) == approx((mean, sd), abs=0.1 * sd)
+
+
+def test_the_posterior_is_as_wide_as_the_fit_under_heterogeneity():
+    result = fit(DOSES, [60, 300, 440, 800, 900], 1000)
+    assert result.statistics()["heterogeneity"][0] > 10
+    draws = result.sample(ess=2000).draws
+    assert np.log10(draws["ED50"]).std() == approx(row(result, "log10(ED50)")["se"], rel=0.1)
+
+
+def test_the_table_has_a_row_for_each_curve_and_marks_any_effective_dose():
+    result = fit(np.tile(DOSES, 2), [1, 6, 11, 17, 20, 1, 2, 6, 9, 14], 20, list("aaaaabbbbb"), ed=90)
+    table, ed90 = result.table(), row(result, "ED90", "b")
+    assert table.loc[1, ["ED90", "ED90_lower", "ED90_upper"]].tolist() == ed90[["estimate", "lower", "upper"]].tolist()
+    assert table["status"].tolist() == ["ok", f"ED90: {ed90['status']}"] and "above the highest" in ed90["status"]
+    assert table[["exposed", "df"]].to_csv(index=False, header=False).split() == ["100,3"] * 2
+    assert row(result, "tolerance_mean")["lower"] == row(result, "log10(ED50)")["lower"]
 
 
 def test_a_shared_plateau_is_found_among_inactive_curves():

@@ -49,13 +49,19 @@ def test_finneys_rotenone(fit, link, line, pearson, doses):
     assert result.statistics().loc[0, ["pearson", "df"]].tolist() == approx([pearson, 3], abs=6e-5)
 
 
-def test_budworms_with_one_slope(fit):
-    result = fit("budworm", "dose", "dead", "n", "sex", shared="slope", ed=[25, 75])
+@pytest.mark.parametrize(
+    ("link", "doses", "errors"),
+    [
+        ("logit", [2.231265, 3.263587, 4.295910], [0.2499089, 0.2297539, 0.2746874]),
+        ("probit", [2.191229, 3.257703, 4.324177], [0.2384478, 0.2240685, 0.2668745]),
+    ],
+)
+def test_budworms_with_one_slope(fit, link, doses, errors):
+    result = fit("budworm", "dose", "dead", "n", "sex", link=link, shared="slope", ed=[25, 75])
     females = result.to_frame().query('id == "F"').set_index("parameter").loc[["ED25", "ED50", "ED75"]]
-    assert np.log2(females["estimate"]).tolist() == approx([2.231265, 3.263587, 4.295910], abs=2e-6)
-    errors = females["se"] / females["estimate"] / np.log(2)
-    assert errors.tolist() == approx([0.2499089, 0.2297539, 0.2746874], abs=2e-6)
-    assert result.statistics()["deviance"].sum() == approx(6.75706, abs=1e-5)
+    assert np.log2(females["estimate"]).tolist() == approx(doses, abs=2e-6)
+    assert (females["se"] / females["estimate"] / np.log(2)).tolist() == approx(errors, abs=2e-6)
+    assert link != "logit" or result.statistics()["deviance"].sum() == approx(6.75706, abs=1e-5)
 
 
 def test_lampreys_with_heterogeneity(fit):

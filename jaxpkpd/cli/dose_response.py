@@ -108,7 +108,7 @@ def add_command(commands: Any) -> None:
     add("--noise", type=_number, metavar="SD", default=None, help="noise levels to simulate", **several)
     add("--sample", action="store_true", default=False, help="also draw from the posterior, under wide priors")
     add("--seed", type=int, default=0)
-    add("--predictions", action="store_true", default=False, help="write predictions.csv even for a huge table")
+    add("--predictions", action="store_true", default=False, help="write every file even for a huge table")
     add_common_options(command, "FILE-dose-response")
 
 
@@ -170,9 +170,9 @@ def run(arguments: argparse.Namespace) -> bool:
         files, parts, printed = _comparisons(fit, arguments)
         files = {"estimates.csv": fit.to_frame(), "curves.csv": fit.statistics(), **files}
         if arguments.predictions or len(fit.analysis.assays.x) <= _MOST_PREDICTIONS:
-            files["predictions.csv"] = fit.predictions()
+            files |= {"table.csv": fit.table(), "predictions.csv": fit.predictions()}
         else:
-            printed.append("The table is huge, so predictions.csv is written only with --predictions.")
+            printed.append("The table is huge, so table.csv and predictions.csv are written only with --predictions.")
         seed = arguments.seed if arguments.monte_carlo is not None or arguments.sample else None
         summary = {**fit.totals(), "notes": fit.notes, "seed": seed}
         return Outcome(_Shown(fit, printed), files | {"report.html": fit.report(*parts)}, summary)

@@ -9,11 +9,11 @@ import pandas as pd
 from ..errors import InputError, suggest
 from .analysis import Analysis, analyse
 from .derived import covariance, derive, fieller, reaching
-from .findings import Finding, has_fit
+from .findings import WITHOUT_ED50, Finding, has_fit
 from .fitted import count_parameters, critical_value, tail_of_f
 from .quantal import HETEROGENEITY_LEVEL
 from .rows import Row, Rows
-from .tables import in_words, statistics
+from .tables import by_curve, in_words, statistics
 
 
 def compare_links(analysis: Analysis, links: tuple[str, ...]) -> pd.DataFrame:
@@ -22,11 +22,9 @@ def compare_links(analysis: Analysis, links: tuple[str, ...]) -> pd.DataFrame:
     tables = []
     for link in links:
         other = analysis if link == analysis.settings.link else analysis.again(link=link)
-        rows, found = Rows(other), statistics(other)
-        columns = {"id": found["id"], "link": link, "slope": rows["slope"].estimate}
-        for name in (name for name in rows.recipes if name.startswith("ED")):
-            columns |= {name: rows[name].estimate, f"{name}_lower": rows[name].lower, f"{name}_upper": rows[name].upper}
-        tables.append(pd.DataFrame(columns).join(found[["deviance", "pearson", "df", "p_pearson", "aic", "status"]]))
+        table = by_curve(Rows(other), statistics(other), "deviance", "aic")
+        table.insert(1, "link", link)
+        tables.append(table)
     return pd.concat(tables).sort_index(kind="stable", ignore_index=True)
 
 
@@ -98,7 +96,7 @@ def _potency(parallel: Analysis, reference: int, parallel_p: float) -> pd.DataFr
 def comparable(analysis: Analysis) -> np.ndarray:
     """The curves that show a response to compare."""
     finding = analysis.fitted.finding
-    return np.flatnonzero(has_fit(finding) & (finding != Finding.FLAT))
+    return np.flatnonzero(has_fit(finding) & ~np.isin(finding, WITHOUT_ED50))
 
 
 def _shape(analysis: Analysis) -> list[str]:

@@ -14,6 +14,7 @@ class Finding(enum.IntEnum):
 
     # Of a whole curve.
     FLAT = enum.auto()
+    TURNS_BACK = enum.auto()
     WEAK = enum.auto()
     SEPARATED = enum.auto()
     STEP = enum.auto()
@@ -47,6 +48,10 @@ class Finding(enum.IntEnum):
 MESSAGES = {
     Finding.OK: "ok",
     Finding.FLAT: "flat: the response does not change clearly with the dose; there is no ED50",
+    Finding.TURNS_BACK: (
+        "not monotone: higher doses are more like the controls, so there is no ED50; check the controls, or leave out "
+        "the doses past the turn"
+    ),
     Finding.WEAK: "weak: too few observations to tell this curve from a flat response",
     Finding.SEPARATED: "separation: the slope has no finite estimate; the ED50 lies {}",
     Finding.STEP: "a step: the slope has no finite estimate; the ED50 lies {}",
@@ -71,6 +76,7 @@ MESSAGES = {
     Finding.TOO_FEW_PARTIAL: 'failed: this estimator needs two doses with a partial response; use "ml" or "firth"',
     Finding.IMPOSSIBLE: "failed: the data are impossible under the fixed values and bounds",
 }
+WITHOUT_ED50 = (Finding.FLAT, Finding.TURNS_BACK)
 BRACKETED = (Finding.SEPARATED, Finding.STEP, Finding.PENALISED, Finding.RUNS_OFF, Finding.ALREADY)
 _STATUSES = {
     Finding.OK: Status.OK,

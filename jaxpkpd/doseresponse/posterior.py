@@ -156,6 +156,12 @@ def _parameter(analysis: Analysis, entry: _Entry, stated: Prior | None) -> tuple
     return entry.name, start, Parameter(start, **ends, shared=is_shared, prior=prior, per_subject=not is_shared)
 
 
+def _heterogeneity(analysis: Analysis) -> np.ndarray:
+    """Each curve's factor, where the fit has applied one."""
+    applies = analysis.is_quantal and analysis.settings.estimator != "unweighted"
+    return np.where(applies & np.isfinite(analysis.fitted.dispersion), analysis.fitted.dispersion, 1.0)
+
+
 def _posed(analysis: Analysis, priors: Mapping[str, Prior]) -> tuple[_Model, Posed, list[_Entry]]:
     old, settings, fitted = analysis.curve, analysis.settings, analysis.fitted
     unit = LN10 if analysis.is_quantal and old.log_dose else 1.0
@@ -175,7 +181,10 @@ def _posed(analysis: Analysis, priors: Mapping[str, Prior]) -> tuple[_Model, Pos
     assays, constant = analysis.assays, np.zeros(count)
     if analysis.is_quantal:
         assays = explained(assays, old, fitted.setup)
-        constant = assays.sum(log_binomial_coefficient(assays.y, assays.totals, special.gammaln))
+        # Under heterogeneity each individual counts for less, or the posterior would be too narrow.
+        factor = _heterogeneity(analysis)
+        constant = assays.sum(log_binomial_coefficient(assays.y, assays.totals, special.gammaln)) / factor
+        assays = assays.replace(y=assays.y / assays.spread(factor), total=assays.totals / assays.spread(factor))
     moves = np.column_stack([np.broadcast_to(it.moves, count) & (it.name not in settings.fixed) for it in entries])
     shape, held = fitted.shape(old), dict(zip(old.coordinates, fitted.point.T))
     held = {"location": constant, "log_sd": constant, **held, "log_slope": np.log(abs(shape.slope))}
@@ -235,8 +244,10 @@ def sample_curves(analysis: Analysis, priors: Mapping[str, Prior], sampling: Sam
         return np.moveaxis(values, 1, 3).reshape(*size, -1)
 
     found = draw(batch, start, finder.by_group(best.status).max(axis=1).astype(np.int32), sampling, watch, driver)
-    scattered = analysis.is_quantal and np.isfinite(analysis.fitted.df).any() and settings.estimator != "unweighted"
-    notices = ["the counts scatter more than binomial ones, which this posterior does not allow for"] * bool(scattered)
+    tempered = (
+        "the counts scatter more than binomial ones, so the log-likelihood is divided by the heterogeneity factor"
+    )
+    notices = [tempered] if (_heterogeneity(analysis) > 1).any() else []
     described = {"ids": analysis.ids, "status": found.status.repeat(layout.subjects), "notices": notices}
     return posterior_of(
         found, layout, sampling, Entries(tuple((name, ()) for name in names)), way="closed form", **described

@@ -123,6 +123,7 @@ def _verdict(assays: Assays, settings: Settings, optimum: _Optimum, shares: np.n
         Finding.IMPOSSIBLE: failed(found.status),
         Finding.ALREADY: already,
         Finding.FLAT: (flat & ~(separated & plain)) | ((highest == lowest) & ((assays.doses > 1) | (highest % 1 == 0))),
+        Finding.TURNS_BACK: (assays.controls > 0) & (setup.start[:, 1] * setup.anchor.sign < 0),
         Finding.PENALISED if settings.estimator == "firth" else Finding.SEPARATED: separated,
         Finding.TOO_FEW_PARTIAL: lacking,
         Finding.NOT_CONVERGED: found.status != Status.OK,

@@ -72,6 +72,11 @@ class DoseResponse:
         return self._statistics.copy(deep=False)
 
     @_quietly
+    def table(self) -> pd.DataFrame:
+        """A row for each curve, as a paper has it: the slope, each effective dose with its limits, and the fit."""
+        return tables.by_curve(self._rows(), self._statistics)
+
+    @_quietly
     def intervals(self) -> pd.DataFrame:
         """Each effective dose with its limits by every method."""
         return tables.intervals(self._rows())

@@ -9,13 +9,13 @@ import numpy as np
 from .analysis import Analysis
 from .curve import Shape
 from .derived import Derived, covariance, derive, fieller, mean_response, reaching
-from .findings import Finding, first_found, has_fit
+from .findings import WITHOUT_ED50, Finding, first_found, has_fit
 from .fitted import critical_value
 from .profile import profile_limits
 
 LN10 = np.log(10)
 _UNBOUNDED_FITS = (Finding.SEPARATED, Finding.STEP, Finding.RUNS_OFF, Finding.ALREADY)  # the ED50 is only bracketed
-_OVERRULING = (Finding.FLAT, Finding.WEAK, Finding.PENALISED, *_UNBOUNDED_FITS)
+_OVERRULING = (*WITHOUT_ED50, Finding.WEAK, Finding.PENALISED, *_UNBOUNDED_FITS)
 
 
 class Row(NamedTuple):
@@ -70,7 +70,7 @@ class Rows:
         self.analysis, self.settings = analysis, analysis.settings
         self.fitted, self.curve = analysis.fitted, analysis.curve
         self.t = critical_value(self.fitted.df, self.settings.level)
-        self.flat, self.bracketed = self.fitted.finding == Finding.FLAT, np.isin(self.fitted.finding, _UNBOUNDED_FITS)
+        self.flat, self.bracketed = (np.isin(self.fitted.finding, it) for it in (WITHOUT_ED50, _UNBOUNDED_FITS))
         self.recipes = self._quantal() if analysis.is_quantal else self._continuous()
         self._made: dict[Any, Row] = {}
 
@@ -150,7 +150,7 @@ class Rows:
     def _judged(self, row: Row) -> Row:
         """A position, with what its curve and the tested range say of it."""
         row = self._of_curve(self._in_range(self._of_curve(row, Finding.NOT_CONVERGED)), *_OVERRULING)
-        return row.without(row.finding == Finding.FLAT).without_errors(row.finding == Finding.STEP)
+        return row.without(np.isin(row.finding, WITHOUT_ED50)).without_errors(row.finding == Finding.STEP)
 
     def position(self, percent: float, interval: str) -> Row:
         """An effective dose, as x."""
@@ -200,13 +200,15 @@ class Rows:
         link, unit = self.curve.link, LN10 if self.curve.log_dose else 1.0
 
         def tolerance_mean() -> Row:
+            if link.mean == 0:  # it is the ED50, so it has the same limits
+                return self.position(50, self.settings.interval or "").times(1 / unit)
             row = self._wald(self._derive(lambda it: it.location + (link.mean - it.offset) / it.slope))
             return self._steepness(row).without(self.flat | self.bracketed).times(1 / unit)
 
         def tolerance_sd() -> Row:
             slope = self["slope"].times(np.sign(self["slope"].estimate))
             row = slope.mapped(lambda b: link.sd / np.maximum(b, 0), link.sd / slope.estimate**2)
-            return row.without(np.isin(row.finding, (Finding.FLAT, Finding.ALREADY)))
+            return row.without(np.isin(row.finding, (*WITHOUT_ED50, Finding.ALREADY)))
 
         recipes: dict[str, Callable[[], Row]] = {
             "intercept": lambda: self._steepness(

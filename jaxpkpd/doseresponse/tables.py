@@ -106,8 +106,27 @@ def statistics(analysis: Analysis) -> pd.DataFrame:
     columns = {"n": count, "df": fitted.spare, "log_likelihood": log_likelihood, "aic": 2 * (own - log_likelihood)}
     columns |= fit | {"p_flat": tail_of_f(*fitted.trend.T)}
     table = pd.DataFrame({name: np.where(has_fit(fitted.finding), it, np.nan) for name, it in columns.items()})
+    table = table.astype({"n": "Int64", "df": "Int64"})
     table.insert(0, "id", pd.array(analysis.ids, "str"))
     return table.assign(status=in_words(analysis, fitted.finding, np.arange(len(table))))
+
+
+def by_curve(rows: Rows, statistics: pd.DataFrame, *more: str) -> pd.DataFrame:
+    """As a paper has it. The status is the ED50's, or else that of the first effective dose with something to say."""
+    analysis = rows.analysis
+    steepness, columns = "slope" if analysis.is_quantal else "hill", {"id": statistics["id"]}
+    if analysis.experiment.kind == "counts":
+        columns["exposed"] = analysis.assays.observations.astype(int)
+    columns |= {steepness: rows[steepness].estimate, f"{steepness}_se": rows[steepness].se}
+    curves = np.arange(len(statistics))
+    status = pd.Series(in_words(analysis, rows["ED50"].finding, curves))
+    for name in map(effect_name, rows.settings.ed):
+        row = rows[name]
+        columns |= {name: row.estimate, f"{name}_lower": row.lower, f"{name}_upper": row.upper}
+        if (speaks := (status == "ok") & (row.finding != Finding.OK)).any():
+            status = status.mask(speaks, f"{name}: " + pd.Series(in_words(analysis, row.finding, curves)))
+    fit = ["pearson", "df", "p_pearson", "heterogeneity"] if analysis.is_quantal else ["sd", "df", "r2"]
+    return pd.DataFrame(columns).join(statistics[[*fit, *more]]).assign(status=status)
 
 
 def predictions(analysis: Analysis) -> pd.DataFrame:
