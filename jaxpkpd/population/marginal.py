@@ -137,8 +137,11 @@ def _exactly(conditional: Conditional, subjects: np.ndarray, visit: Visit, facto
     bends = conditional.bend(subjects.repeat(2 * effects), points.reshape(-1, size), axes.reshape(-1, size))
     changes = bends.reshape(axes.shape) - (axes[:, 0] @ hessian)[:, None]
     up, down = np.nan_to_num(np.where(np.isnan(changes), -changes[:, ::-1], changes)).swapaxes(0, 1) / 2
-    smooth = abs(((up + down) * axes[:, 0]).sum(axis=2, keepdims=True)) < 10 * step * step + _JUMP
-    nearer = np.linalg.norm(up, axis=2, keepdims=True) < np.linalg.norm(down, axis=2, keepdims=True)
+    # A jumps where a lag passes a sample, even along an axis that hardly moves the lag.
+    even, odd, above, below = (
+        np.linalg.norm(it @ turned(axes[:, 0]), axis=2, keepdims=True) for it in (up + down, up - down, up, down)
+    )
+    smooth, nearer = even < 10 * step * step + 0.3 * odd, above < below
     change = np.where(smooth, (up - down) / 2, np.where(nearer, up, -down))
     return _Slopes(hessian, change.sum(axis=1) / step, by_sd(conditional, subjects, visit))
 
