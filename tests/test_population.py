@@ -12,6 +12,7 @@ from scipy import linalg, optimize, special, stats
 import jaxpkpd as pk
 from jaxpkpd.batch.checkpoint import Entry
 from jaxpkpd.cli import delivery, main
+from jaxpkpd.population import bayes
 from jaxpkpd.population.bootstrap import _weights
 from jaxpkpd.population.columns import time_after_dose
 from jaxpkpd.population.marginal import Rows, evaluate
@@ -85,6 +86,15 @@ def test_each_kind_of_standard_error_is_its_definition(exact):
     for kind, covariance in kinds.items():
         fit = pk.fit_population(LINE, as_data(Y), observe=ERROR, information=kind, **STRUCTURE)
         np.testing.assert_allclose(list(fit.se.values()), np.sqrt(np.diag(covariance)), rtol=5e-3, err_msg=kind)
+
+
+def test_limits_are_never_narrower_than_the_hessians(linear):
+    observed = pk.fit_population(LINE, as_data(Y), observe=ERROR, information="observed", **STRUCTURE)
+    errors = np.array([list(it.se.values()) for it in (linear, observed)])
+    widths = np.array([np.ptp(it.intervals(), axis=0) for it in (linear, observed)])
+    assert (smaller := errors[0] < errors[1]).any() and not smaller.all()
+    np.testing.assert_allclose(widths[0, smaller], widths[1, smaller])
+    assert (widths[0, ~smaller] > widths[1, ~smaller]).all()
 
 
 def test_residuals_and_predictive_checks_follow_the_known_distribution(linear):
@@ -388,3 +398,33 @@ def test_the_command_writes_every_result(linear, tmp_path, monkeypatch, capsys):
     for change, message in mistakes.items():
         Path("bad.toml").write_text(CONFIG.replace(*change))
         assert main(["fit", "bad.toml"]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", ["focei", "laplace"])
+def test_modes_on_the_kink_of_a_lag_leave_the_objective_repeatable_and_its_gradient_right(method):
+    rng, options = np.random.default_rng(0), {"observe": ERROR, "method": method}
+    lag, slope = (it * np.exp(rng.normal(0, 0.2, (40, 1))) for it in (2, 3))
+    data = as_data(slope * np.maximum(TIMES - lag, 0) + rng.normal(0, 1, (40, 6)))
+    starts = {"b": pk.Parameter(3.0, omega=0.2), "lag": pk.Parameter(2.0, omega=0.2)}
+    model = pk.from_equations("y = b * max(t - lag, 0)", **starts)
+    given = pk.fit_population(model, data, max_iterations=0, **options)
+    assert np.isclose(given.individuals()["lag"], 2, atol=1e-5).sum() >= 3
+    steps = 1e-3 * np.eye(len(theta := given.solution.theta))
+    found, _ = evaluate(given.conditional, theta + np.r_[steps, -steps], Rows.of(np.ones((10, 40))), thorough=True)
+    np.testing.assert_allclose(given.solution.gradient, np.subtract(*np.split(found.value, 2)) / 2e-3, 0.01, 0.1)
+
+
+def test_a_prior_on_a_parameter_named_like_an_omega_is_kept(monkeypatch):
+    def stop(*_, priors, **options):
+        raise LookupError(*priors)
+
+    monkeypatch.setattr(bayes, "fit_population", stop)
+    priors = dict.fromkeys(("omega_0", "omega(a)", "omega_occasion(a)"), pk.LogNormalPrior(1, 1))
+    with pytest.raises(LookupError, match=r"^omega_0$"):
+        pk.sample(LINE, as_data(Y), observe=ERROR, method="population", priors=priors)
+
+
+def test_a_new_patient_under_fo_can_have_a_censored_value(linear):
+    fit = pk.fit_population(linear.model, as_data(Y), observe=linear.observe, method="fo", **linear.options)
+    data = pk.read_data({"TIME": [1, 4], "DV": [4.0, 0.0]}, lloq=0.5)
+    np.testing.assert_allclose(fit.individuals(data)["b"], linear.individuals(data)["b"], atol=1e-3)

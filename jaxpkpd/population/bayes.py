@@ -38,8 +38,8 @@ from .fit import fit_population
 from .hierarchy import HierarchicalDensity, Member, Unfolded, Wiring, unfold
 from .individuals import Individuals
 from .problem import Population
-from .settings import STRUCTURE
-from .variability import spans
+from .settings import HIERARCHY
+from .variability import OMEGAS
 
 LKJ, OMEGA_DF = 2.0, 4.0  # of the default priors
 _LEAST_OMEGA, _FURTHEST = 0.05, 4.0  # to start from: as a share of its prior's scale; from the given values
@@ -65,7 +65,7 @@ def _shared(population: Population, theta: np.ndarray, sampled: np.ndarray, prio
     )
     omegas, same_row, exponents, log_mass = np.zeros((size, len(theta))), np.eye(size), np.zeros(size), 0.0
     numbers: dict[int, float] = {}  # v, by its cell
-    for block, span in zip(population.blocks, spans(population.blocks, count)):
+    for block, span in population.spans:
         rows, columns = np.tril_indices(len(block.names))
         for i in range(len(block.names) if sampled[span.start] else 0):
             cells, unit = np.flatnonzero(rows == i) + span.start - count, block.units[i]
@@ -273,9 +273,9 @@ def sample_population(
     **structure: Any,
 ) -> Posterior:
     """Hierarchical Bayes, started from a FOCEI fit. `structure` describes the random effects, as for that fit."""
-    if unknown := structure.keys() - {*STRUCTURE, "fixed", "starts"}:
+    if unknown := structure.keys() - set(HIERARCHY):
         raise InputError(f"sampling a population takes no option {min(unknown)}")
-    of_typical = {name: prior for name, prior in (priors or {}).items() if not name.startswith("omega")}
+    of_typical = {name: prior for name, prior in (priors or {}).items() if not name.startswith(OMEGAS)}
     structure |= {"solver": solver, "cores": cores, "progress": progress, "information": "none", "tolerance": 1e-2}
     fit = fit_population(model, data, observe=observe, priors=of_typical, **structure)
     check_names(fit.population.blocks, [it[0] for it in fit.population.parameters], (), priors)

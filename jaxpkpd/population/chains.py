@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..status import Status
-from .conditional import Conditional, precision_of, solved, turned
+from .algebra import precision_of, solved, turned
+from .conditional import Conditional
 
 _FROM_PRIOR, _WALKS, _SHORT = 0.08, 0.16, 0.4  # cumulative shares of the kinds of proposal; the rest are long
 

@@ -9,53 +9,29 @@ from scipy import special
 from ..objective.continuous import Continuous
 from ..report.tables import describe_statuses, name_subjects
 from ..status import Status, failed
-from .residuals import censoring_of
 from .result import PopulationFit
+from .tables import MESSAGES
 
 _FALSE_ALARMS = 0.004  # of one check, over all the effects
 _ENTANGLED = 0.98  # a correlation between two estimates
-_MESSAGES = {
-    Status.NO_STANDARD_ERROR: "given: it was not estimated",
-    Status.NOT_DETERMINED: "not determined by the data: fix it, drop it or give it a prior",
-    Status.RUNS_AWAY: "runs off: the fit is best at the end of its range; fix it there, or give it a bound or a prior",
-    Status.SD_COLLAPSED: (
-        "failed: an error SD collapsed to 0, so the likelihood has no maximum; fix it, or leave out the values that "
-        "are predicted exactly, such as a 0 before the first dose"
-    ),
-    Status.ANOTHER_SUBJECT_FAILED: "failed: another subject failed",
-}
 
 
-def entry_messages(fit: PopulationFit) -> list[str]:
-    """For each of `Population.labels`."""
-    found = []
-    for i, code in enumerate(map(Status, fit.uncertainty.status)):
-        is_effect = i >= fit.population.typical
-        if is_effect and code == Status.RUNS_TO_ZERO:
-            found.append("collapsed to 0: the data show no such variability, so drop it")
-        elif is_effect and code in (Status.AT_LOWER_BOUND, Status.AT_UPPER_BOUND):
-            found.append(f"at {'−1' if code == Status.AT_LOWER_BOUND else '1'}: one effect will do for both parameters")
-        else:
-            found.append(_MESSAGES.get(code, code.message))
-    return found
-
-
-def _effects(fit: PopulationFit) -> Iterator[tuple[str, np.ndarray, float]]:
-    """Each effect's name, its estimates in the subjects or occasions that have data on it, and its omega."""
+def _effects(fit: PopulationFit) -> Iterator[tuple[str, np.ndarray, str]]:
+    """Each effect's name, its estimates in the subjects or occasions that have data on it, and its omega's name."""
     population, individuals = fit.population, fit.individuals()
     effects = individuals.point - population.each_subject(fit.solution.theta)[0]
     informed = np.diagonal(individuals.modes.found.fisher, axis1=1, axis2=2) > 0
     for block in population.blocks:
         for name, entries, unit in zip(block.names, block.entries.T, block.units):
             label, omega = ("kappa", "omega_occasion") if block.by_occasion else ("eta", "omega")
-            yield f"{label}({name})", effects[:, entries][informed[:, entries]] * unit, fit[f"{omega}({name})"]
+            yield f"{label}({name})", effects[:, entries][informed[:, entries]] * unit, f"{omega}({name})"
 
 
 def shrinkage_of(fit: PopulationFit) -> dict[str, float]:
     population = fit.population
-    spreads = {name: values / omega for name, values, omega in _effects(fit)}
+    spreads = {name: values / fit[omega] for name, values, omega in _effects(fit)}
     residuals = population.by_record(fit.individuals().predicted.residual)
-    exact = population.present & (censoring_of(population) == 0)
+    exact = population.present & (population.censoring == 0)
     for k, (name, model) in enumerate(population.observe.items()):
         if isinstance(model, Continuous):
             spreads[f"epsilon({name})"] = residuals[..., k][exact[..., k]]
@@ -71,7 +47,7 @@ def shrinkage_of(fit: PopulationFit) -> dict[str, float]:
 def _failure(fit: PopulationFit) -> list[str]:
     status, ids = fit.status, fit.individuals().ids
     if not (own := failed(fit.solution.lost)).any():
-        return [_MESSAGES.get(fit.solution.status, fit.solution.status.message)]
+        return [MESSAGES.get(fit.solution.status, fit.solution.status.message)]
     return [
         *describe_statuses(status[own], ids[own]),
         "one such subject fails the whole fit: mend its records or the starting values, or leave it out with where",
@@ -126,7 +102,7 @@ def _subjects(fit: PopulationFit) -> Iterator[str]:
     effects, flagged = list(_effects(fit)), set(np.array(population.labels)[fit.uncertainty.status != Status.OK])
     for name, etas, omega in effects:
         # Estimates are skewed where data are sparse, so a mean must be large as well as certain.
-        if len(etas) > 2 and abs(etas.mean()) > 0.25 * omega and name.replace("eta", "omega", 1) not in flagged:
+        if len(etas) > 2 and abs(etas.mean()) > 0.25 * fit[omega] and omega not in flagged:
             t = etas.mean() / etas.std(ddof=1) * np.sqrt(len(etas))
             if 2 * special.stdtr(len(etas) - 1, -abs(t)) < _FALSE_ALARMS / len(effects):
                 yield (

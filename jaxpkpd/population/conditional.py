@@ -17,6 +17,7 @@ from ..objective.space import LOG, Space
 from ..optimise.levenberg import LevenbergMarquardt
 from ..status import Status, failed
 from ..tracing import jacobian
+from .algebra import precision_of, solved, times, turned
 from .problem import Population
 
 _ATTEMPTS, _MOST_AXES, _TAIL = 3, 12, 2.5
@@ -204,28 +205,6 @@ class Conditional:
             if better.mean() < _COMMON and not len(tried := tried[better | np.isinf(known.joint()[tried])]):
                 break
         return known
-
-
-def turned(matrices: np.ndarray) -> np.ndarray:
-    return matrices.swapaxes(-1, -2)
-
-
-def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    return (matrices @ vectors[..., None])[..., 0]
-
-
-def precision_of(factor: np.ndarray, curvature: np.ndarray) -> np.ndarray:
-    """H = I + LᵀFL: the precision of z given the data, if the likelihood has the curvature F."""
-    return turned(factor) @ curvature @ factor + np.eye(factor.shape[-1])
-
-
-def solved(matrices: np.ndarray) -> np.ndarray:
-    """The inverses. Where a matrix is singular to rounding, so that its subject is lost anyway, NaN."""
-    try:
-        return np.linalg.inv(matrices)
-    except np.linalg.LinAlgError:
-        singular = (np.linalg.slogdet(matrices)[0] == 0)[..., None, None]
-        return np.linalg.inv(np.where(singular, np.nan, matrices))
 
 
 def predicted_mode(near: Visit, centre: np.ndarray, factor: np.ndarray) -> np.ndarray:

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import special
 
 from ..individual.virtual import generator
-from .conditional import Conditional, Visit, precision_of, solved, turned
+from .algebra import precision_of, solved, turned
+from .conditional import Conditional, Visit
 
 _STREAM = 5
 _DF, _FROM_PRIOR = 6.0, 0.05  # heavy tails and some draws from the prior keep the weights bounded

@@ -16,9 +16,12 @@ from ..model.base import Model
 from ..objective.space import LINEAR
 from ..report.tables import describe_statuses, in_file_order, messages
 from ..status import Status, failed
-from .conditional import Conditional, Predicted, Visit, precision_of, solved, turned
+from .algebra import precision_of, solved, turned
+from .assembly import assemble
+from .conditional import Conditional, Predicted, Visit
+from .marginal import find_modes
 from .problem import Population
-from .simulation import model_at
+from .restating import model_at, started_at
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -152,3 +155,19 @@ class Individuals:
 
 def status_of(modes: Visit) -> np.ndarray:
     return np.where(failed(modes.found.status), modes.found.status, Status.OK).astype(np.int32)
+
+
+@np.errstate(all="ignore")
+def modes_at(conditional: Conditional, theta: np.ndarray) -> Visit:
+    centre, factor = conditional.population.each_subject(theta)
+    return find_modes(conditional, np.arange(len(centre)), centre, factor, None, thorough=True)
+
+
+def placed(population: Population, theta: np.ndarray, data: Data, **changes: Any) -> Individuals:
+    """Other subjects under the same θ, with `changes` to the settings."""
+    if population.settings.method == "fo":  # whose modes are FOCE's, which also takes censored values
+        changes = {"method": "foce"} | changes
+    settings = dataclasses.replace(population.settings, occasion=population.occasion_column(data), **changes)
+    model = started_at(population, None, population.model)
+    modes = modes_at(conditional := Conditional(assemble(model, data, population.observe, settings)), theta)
+    return Individuals(conditional, theta, modes, status_of(modes))

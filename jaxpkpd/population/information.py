@@ -7,7 +7,7 @@ its slopes, without a matrix over the observations: with M = L H⁻¹Lᵀ, GᵀC
 
 import numpy as np
 
-from .conditional import precision_of, solved, turned
+from .algebra import precision_of, solved, turned
 from .problem import Population
 
 

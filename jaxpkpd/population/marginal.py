@@ -22,11 +22,13 @@ import numpy as np
 from ..batch.task import put, take
 from ..objective.likelihood import Evaluation
 from ..status import Status, failed
-from .conditional import Conditional, Found, Visit, precision_of, predicted_mode, solved, times, turned
+from .algebra import precision_of, solved, times, turned
+from .conditional import Conditional, Found, Visit, predicted_mode
 from .information import expected_information, on_theta
 
 _SLAB = 2**21  # numbers in the largest array of one pass
 _JUMP = 1e-3  # in ½ log det H, over one step of the differences
+_KINK, _ACROSS, _STEEP = 1e-2, 1e-4, 1e8  # in z: the least |r| at a kink, a step over it, and its curvature
 
 
 class Rows(NamedTuple):
@@ -154,9 +156,39 @@ def by_sd(conditional: Conditional, subjects: np.ndarray, visit: Visit) -> np.nd
     return _across(fisher) / steps[..., None, None]
 
 
+def _on_kinks(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> tuple[Any, ...]:
+    """A mode can sit on a kink, as where a lag equals a sample's time. There g and F have a value for each side.
+
+    Rounding must not choose between those, so such a visit moves to the side with the greater F. Also returns the g
+    between them that makes r = 0, and each kink's normal n, with |Lᵀn| = 1; that is 0 for a smooth mode.
+    """
+    g, normal = visit.found.gradient, np.zeros(visit.point.shape)
+    size = np.linalg.norm(r := times(turned(factor), g) + visit.z, axis=1)
+    if not len(rows := np.flatnonzero((size > _KINK) & ~failed(visit.found.status))):
+        return visit, g, normal
+    count, twice, across = len(rows), np.tile(rows, 2), _ACROSS * r[rows] / size[rows, None]
+    steps, own = np.r_[across, -across], factor[twice]
+    points = visit.point[twice] + times(own, steps)
+    sides = Visit(visit.z[twice] + steps, points, conditional.at(subjects[twice], points), visit.out_of_steps[twice])
+    pulls = times(turned(own), sides.found.gradient) + sides.z
+    rises = ((pulls * steps).sum(axis=1) > 0) & ~failed(sides.found.status)
+    lead = np.subtract(*np.split(np.linalg.slogdet(precision_of(own, sides.found.fisher))[1], 2))
+    kinked = np.flatnonzero(rises[:count] & rises[count:] & (abs(lead) > 10 * _JUMP))
+    chosen, rows = kinked + count * (lead[kinked] < 0), rows[kinked]
+
+    put(visit := take(visit, np.arange(len(subjects))), rows, take(sides, chosen))
+    jump = sides.found.gradient[kinked] - sides.found.gradient[count + kinked]
+    whitened = times(turned(factor[rows]), jump)
+    length, g = np.linalg.norm(whitened, axis=1, keepdims=True), visit.found.gradient.copy()
+    normal[rows] = jump / length
+    g[rows] -= normal[rows] * (pulls[chosen] * whitened / length).sum(axis=1, keepdims=True)
+    return visit, g, normal
+
+
 def _conditional(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> tuple[Any, ...]:
     """The value, its derivatives by the centre and by L, and ∂F/∂u for the SDs."""
-    z, g, curvature = visit.z, visit.found.gradient, visit.found.fisher
+    joint, (visit, g, normal) = visit.joint(), _on_kinks(conditional, subjects, visit, factor)
+    z, curvature = visit.z, visit.found.fisher
     if laplace := conditional.population.second_order:
         slopes = _exactly(conditional, subjects, visit, factor)
         curvature = slopes.hessian
@@ -166,14 +198,17 @@ def _conditional(conditional: Conditional, subjects: np.ndarray, visit: Visit, f
         slopes = _by_differences(conditional, subjects, visit, reach @ turned(factor))
     exact = precision_of(factor, slopes.hessian)
     hessian = np.where(positive := _is_positive(exact), slopes.hessian, curvature)
+    exact = np.where(positive, exact, precision)
+    if normal.any():  # a kink holds the mode as a very steep valley would
+        exact = precision_of(factor, hessian := hessian + _STEEP * normal[:, :, None] * normal[:, None])
     # The search leaves a small r. One Newton step on paper takes it out of the value and of the gradient.
     r, pull = times(turned(factor), g) + z, times(turned(factor), slopes.by_log_det)
-    inverse = solved(np.where(positive, exact, precision))
+    inverse = solved(exact)
     s, rest = times(inverse, pull + r), times(inverse, r)
     gain = np.where((rest * r).sum(axis=1) < 1e-3, (rest * (pull + r / 2)).sum(axis=1), 0.0)
     a = g + slopes.by_log_det - times(hessian @ factor, s)
     by_factor = a[:, :, None] * z[:, None] - g[:, :, None] * s[:, None] + curvature @ reach
-    return visit.joint() + np.linalg.slogdet(precision)[1] / 2 - gain, a, by_factor, slopes.by_sd
+    return joint + np.linalg.slogdet(precision)[1] / 2 - gain, a, by_factor, slopes.by_sd
 
 
 def _first_order(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> tuple[Any, ...]:

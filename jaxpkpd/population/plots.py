@@ -13,8 +13,8 @@ from ..model.parameter import take_apart, with_values
 from ..objective.continuous import LogNormal
 from ..report.charts import ACCENT, CURVE, GUIDE, INK, Chart, Layer, view_of
 from .columns import column_of
+from .restating import model_at
 from .result import PopulationFit
-from .simulation import model_at
 
 _MOST_PANELS, _MOST_POINTS, _MOST_PARAMETERS, _MOST_PAIRS = 72, 2000, 32, 12
 _TREND_BINS = 8

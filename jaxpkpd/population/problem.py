@@ -7,6 +7,7 @@ so a variance can fall to 0.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from ..objective.likelihood import Likelihood, Problem
 from ..objective.observation import Observation
 from ..objective.space import LOG, Space
 from .settings import Settings
-from .variability import Block, Cells, spans
+from .variability import Block, Cells
 
 
 def _penalty(space: Space, theta: Array, _: Array) -> Any:
@@ -62,6 +63,12 @@ class Population:
     @property
     def precision(self) -> float:
         return self.likelihoods[0].program.way.precision
+
+    @functools.cached_property
+    def spans(self) -> list[tuple[Block, slice]]:
+        """Each block, and where its numbers lie in θ."""
+        edges = itertools.accumulate((len(block.labels()) for block in self.blocks), initial=self.typical)
+        return list(zip(self.blocks, itertools.starmap(slice, itertools.pairwise(edges))))
 
     def centre_and_factor(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row of `theta`."""
@@ -118,17 +125,30 @@ class Population:
         """An array along the records for each output, as one (rows, records, outputs) array."""
         return np.stack([np.asarray(it)[:, : self.data.time.shape[1]] for it in columns], axis=-1)
 
+    @property
+    def observed(self) -> np.ndarray:
+        """(subjects, records, outputs): the values, NaN where there is none."""
+        return self.by_record([it.value for it in self.study.measured])
+
+    @property
+    def censoring(self) -> np.ndarray:
+        """Of each of `observed`; 0 for a value that is not censored."""
+        censoring = self.study.measured[0].censoring
+        return np.broadcast_to(0 if censoring is None else np.asarray(censoring)[..., None], self.present.shape)
+
+    def observed_as(self, kind: type) -> np.ndarray:
+        """For each output, whether its observation model is of this kind."""
+        return np.array([isinstance(it, kind) for it in self.observe.values()])
+
     @functools.cached_property
     def present(self) -> np.ndarray:
         """(subjects, records, outputs): where there is an observation."""
-        return ~np.isnan(self.by_record([it.value for it in self.study.measured]))
+        return ~np.isnan(self.observed)
 
     @functools.cached_property
     def constants(self) -> np.ndarray:
         """Each subject's 2π terms in −2 × log-likelihood, which NONMEM leaves out."""
-        censoring = self.study.measured[0].censoring
-        densities = self.present & np.array([isinstance(it, Continuous) for it in self.observe.values()])
-        return 2 * HALF_LOG_2PI * (densities & (censoring is None or (censoring == 0)[..., None])).sum(axis=(1, 2))
+        return 2 * HALF_LOG_2PI * (self.present & self.observed_as(Continuous) & (self.censoring == 0)).sum(axis=(1, 2))
 
     @property
     def is_error(self) -> np.ndarray:
@@ -163,5 +183,5 @@ class Population:
     def described(self, theta: np.ndarray) -> np.ndarray:
         """The values that go with `labels`: typical values, SDs and correlations."""
         values = self.space.natural(theta)[0]
-        parts = (it.described(values[..., span]) for it, span in zip(self.blocks, spans(self.blocks, self.typical)))
+        parts = (it.described(values[..., span]) for it, span in self.spans)
         return np.concatenate([values[..., : self.typical], *parts], axis=-1)

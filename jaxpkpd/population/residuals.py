@@ -10,7 +10,7 @@ from ..individual.virtual import generator
 from ..objective.continuous import Continuous, LogNormal, StudentT
 from ..objective.counts import Binomial
 from ..report.tables import in_file_order
-from .conditional import times, turned
+from .algebra import times, turned
 from .individuals import Individuals
 from .problem import Population
 
@@ -19,21 +19,12 @@ _STEP = 1e-3  # in SDs of the population
 _NUMBERS = 2**22
 
 
-def by_output(population: Population, kind: type) -> np.ndarray:
-    return np.array([isinstance(it, kind) for it in population.observe.values()])
-
-
 def totals_of(population: Population) -> np.ndarray:
     """What to divide a value by to put it on the scale of its prediction: a binomial count becomes a proportion."""
     pairs = zip(population.study.measured, population.observe.values())
     return population.by_record(
         [it.extra if isinstance(model, Binomial) else np.ones_like(it.value) for it, model in pairs]
     )
-
-
-def censoring_of(population: Population) -> np.ndarray:
-    censoring = population.study.measured[0].censoring
-    return np.broadcast_to(0 if censoring is None else np.asarray(censoring)[..., None], population.present.shape)
 
 
 def _alike(mask: np.ndarray, numbers: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -53,9 +44,9 @@ def _cwres(individuals: Individuals) -> np.ndarray:
     population, conditional, own = individuals.population, individuals.conditional, individuals.predicted
     factor, exact = (
         population.each_subject(individuals.theta)[1][0],
-        population.present & (censoring_of(population) == 0),
+        population.present & (population.censoring == 0),
     )
-    exact = exact & by_output(population, Continuous) & np.isfinite(individuals.point).all(axis=1)[:, None, None]
+    exact = exact & population.observed_as(Continuous) & np.isfinite(individuals.point).all(axis=1)[:, None, None]
     tails = [np.asarray(it.df).mean() if isinstance(it, StudentT) else np.inf for it in population.observe.values()]
     widening = np.array([1 + 2 / (df - 2) if df > 2 else 1.0 for df in tails])  # a t's variance, if it has one
     scale = population.by_record(own.scale)
@@ -82,11 +73,11 @@ def npde(population: Population, simulated: np.ndarray, seed: int) -> np.ndarray
     Counts are ranked as they are, with ties broken at random. A censored value has none.
     """
     present, count = population.present, len(simulated)
-    logged = np.broadcast_to(by_output(population, LogNormal), present.shape)[present]
-    values = np.vstack([population.by_record([it.value for it in population.study.measured])[present], simulated])
+    logged = np.broadcast_to(population.observed_as(LogNormal), present.shape)[present]
+    values = np.vstack([population.observed[present], simulated])
     values[:, logged] = np.log(values[:, logged])
-    exact, column = present & (censoring_of(population) == 0), (np.cumsum(present) - 1).reshape(len(present), -1)
-    for subjects, at in _alike(exact & by_output(population, Continuous), count):
+    exact, column = present & (population.censoring == 0), (np.cumsum(present) - 1).reshape(len(present), -1)
+    for subjects, at in _alike(exact & population.observed_as(Continuous), count):
         if at.shape[1] > count // 4:  # too many for their covariance to be estimated
             continue
         block = values[:, (columns := column[subjects[:, None], at])].transpose(1, 2, 0)
@@ -109,9 +100,9 @@ def npde(population: Population, simulated: np.ndarray, seed: int) -> np.ndarray
 @np.errstate(all="ignore")
 def table_of(individuals: Individuals, more: Mapping[str, np.ndarray]) -> pd.DataFrame:
     population, own = individuals.population, individuals.predicted
-    data, censoring, centre = population.data, censoring_of(population), population.each_subject(individuals.theta)[0]
+    data, censoring, centre = population.data, population.censoring, population.each_subject(individuals.theta)[0]
     typical = individuals.conditional.predict(np.arange(len(data)), centre)
-    observed = population.by_record([it.value for it in population.study.measured]) / totals_of(population)
+    observed = population.observed / totals_of(population)
     predicted = population.by_record(own.prediction)
     columns = {
         "time": np.asarray(data.time)[..., None],

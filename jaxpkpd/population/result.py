@@ -8,26 +8,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from ..data.dataset import Data
 from ..errors import InputError, suggest
-from ..individual.result import quantile
 from ..individual.simulate import Simulation
 from ..model.base import Model
 from ..objective.observation import Measured, Observation
-from ..objective.space import LINEAR, LOG, LOGIT
 from ..report.tables import describe_ways
 from ..status import Status, failed
-from .assembly import assemble
+from . import tables
 from .conditional import Conditional
 from .estimation import Solution, misfits
-from .individuals import Individuals, status_of
-from .marginal import find_modes
+from .individuals import Individuals, modes_at, placed, status_of
 from .problem import Population
-from .simulation import replicates, simulate_new, started_at
-from .uncertainty import Uncertainty
-from .variability import spans
+from .restating import options_at, started_at
+from .simulation import replicates, simulate_new
+from .uncertainty import Uncertainty, limits
 
 _MOST_REPLICATES, _LEAST_REPLICATES, _ALL_SIMULATED = 1000, 200, 10_000_000
 
@@ -100,7 +96,7 @@ class PopulationFit:
     @property
     def se(self) -> dict[str, float]:
         """Standard errors; NaN for an estimate whose status is not `ok`."""
-        return self._by_label(np.sqrt(np.diagonal(self.uncertainty.covariance)))
+        return self._by_label(self.uncertainty.errors)
 
     @property
     def covariance(self) -> pd.DataFrame:
@@ -152,39 +148,11 @@ class PopulationFit:
 
     def intervals(self, level: float = 0.95) -> np.ndarray:
         """Wald limits for `values`, symmetric on the log or logit scale where there is one, with Student's t."""
-        population, value = self.population, self.values
-        space, is_sd = population.space, np.char.startswith(population.labels, "omega")
-        is_typical = np.arange(len(value)) < population.typical
-        scale = np.where(is_typical, space.scale, np.where(is_sd, LOG, LOGIT))
-        low, high = (
-            np.where(is_typical, space.low, is_sd - 1.0),
-            np.where(is_typical, space.high, np.where(is_sd, np.inf, 1)),
-        )
-        reach = special.stdtrit(max(np.count_nonzero(population.study.counts) - 1, 1), quantile(level))
-        step = np.array([[-reach], [reach]]) * np.sqrt(np.diagonal(self.uncertainty.covariance))
-        with np.errstate(all="ignore"):
-            share = (value - low) / (high - low)
-            logit = low + (high - low) * special.expit(special.logit(share) + step / ((value - low) * (1 - share)))
-            return np.clip(
-                np.select([scale == LINEAR, scale == LOG], [value + step, value * np.exp(step / value)], logit),
-                low,
-                high,
-            )
+        return limits(self.population, self.values, self.uncertainty.cautious, level)
 
     def population_frame(self, level: float = 0.95) -> pd.DataFrame:
         """A row for each of `estimates`, with its error, limits and status."""
-        from .checks import entry_messages
-
-        (lower, upper), errors = self.intervals(level), np.sqrt(np.diagonal(self.uncertainty.covariance))
-        columns = {
-            "estimate": self.values,
-            "se": errors,
-            "lower": lower,
-            "upper": upper,
-            "status": entry_messages(self),
-        }
-        frame = pd.DataFrame({"id": "", "parameter": self.population.labels, **columns})
-        return frame[~self.population.space.held].reset_index(drop=True)
+        return tables.estimates(self, level)
 
     def to_frame(self) -> pd.DataFrame:
         """The population's estimates, whose `id` is empty, then each subject's own."""
@@ -194,7 +162,7 @@ class PopulationFit:
     def _individuals(self) -> Individuals:
         modes, theta = self.solution.shares.visit, self.solution.theta
         if self.population.settings.method == "fo" and not failed(self.solution.status):
-            modes = _modes(self.conditional, theta)
+            modes = modes_at(self.conditional, theta)
         return Individuals(self.conditional, theta, modes, np.maximum(self.status, status_of(modes)))
 
     def individuals(self, data: Data | None = None) -> Individuals:
@@ -205,7 +173,7 @@ class PopulationFit:
         if data is None:
             return self._individuals
         self.require_success()
-        return self._placed(data)
+        return placed(self.population, self.solution.theta, data)
 
     def sample(self, data: Data | None = None, **options: Any) -> Any:
         """The `Posterior` of each new subject, or of the study's, with the population as its prior.
@@ -218,19 +186,8 @@ class PopulationFit:
         self.require_success()
         if unknown := options.keys() - (known := {field.name for field in dataclasses.fields(Sampling)}):
             raise InputError(f'sample has no option "{min(unknown)}"{suggest(min(unknown), known)}')
-        return posterior_from(
-            self._placed(self.data if data is None else data, method="focei", interaction=None), Sampling(**options)
-        )
-
-    def _placed(self, data: Data, **changes: Any) -> Individuals:
-        """Other subjects under the same θ."""
-        population = self.population
-        settings = dataclasses.replace(population.settings, occasion=population.occasion_column(data), **changes)
-        conditional = Conditional(
-            assemble(started_at(population, None, population.model), data, population.observe, settings)
-        )
-        modes = _modes(conditional, self.solution.theta)
-        return Individuals(conditional, self.solution.theta, modes, status_of(modes))
+        data, exact = self.data if data is None else data, {"method": "focei", "interaction": None}
+        return posterior_from(placed(self.population, self.solution.theta, data, **exact), Sampling(**options))
 
     def etas(self) -> pd.DataFrame:
         """A row for each subject, with its random effects and its part of the `ofv`."""
@@ -261,17 +218,7 @@ class PopulationFit:
     @property
     def options(self) -> dict[str, Any]:
         """The rest of the estimates, for `fit_population(fit.model, data, observe=fit.observe, **fit.options)`."""
-        population, settings = self.population, self.population.settings
-        options: dict[str, Any] = {"correlated": [], "correlated_occasion": [], "omega_occasion": {}}
-        for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
-            is_sd, values = np.equal(*np.tril_indices(len(block.names))), self.values[span]
-            if block.by_occasion:
-                options["omega_occasion"] |= dict(zip(block.names, values[is_sd].tolist()))
-            if len(block.names) > 1:
-                entry = {"parameters": list(block.names), "correlation": values[~is_sd].tolist()}
-                options["correlated" + "_occasion" * block.by_occasion].append(entry)
-        options |= {"occasion": settings.occasion, "fixed": settings.fixed, "priors": settings.priors}
-        return {name: value for name, value in options.items() if value}
+        return options_at(self.population, self.values)
 
     def simulate(
         self, data: Data, *, seed: int, noise: bool = False, patient: Any = None, **options: Any
@@ -355,30 +302,11 @@ class PopulationFit:
         return page_of(self, vpc or {}, bootstrap, comparison)
 
     def heading(self) -> str:
-        totals, settings = self.totals(), self.population.settings
-        outcome = (
-            "failed"
-            if failed(self.solution.status)
-            else "at the given values"
-            if not settings.estimates
-            else (f"{'converged in' if self.converged else 'not converged after'} {self.iterations} iterations")
-        )
-        error = f" ± {totals['ofv_se']:.2g}" if "ofv_se" in totals else ""
-        return (
-            f"Population fit ({self.method}, {self.way}): {len(self.data):,} subjects, {totals['observations']:,} "
-            f"observations, {outcome}. OFV {self.ofv:.3f}{error}, AIC {totals['aic']:.1f}, BIC {totals['bic']:.1f}"
-        )
+        return tables.heading(self)
 
     def summary(self) -> pd.DataFrame:
         """The population's estimates for reading: with the relative error and the shrinkage, in percent."""
-        frame = self.population_frame().drop(columns="id")
-        shrinkage = {} if failed(self.solution.status) else self.shrinkage
-        effects = (
-            frame["parameter"].str.replace(r"^omega\(", "eta(", regex=True).str.replace("omega_occasion(", "kappa(")
-        )
-        frame.insert(3, "rse %", (100 * frame["se"] / abs(frame["estimate"])).round(1))
-        frame.insert(6, "shrinkage %", (100 * effects.map(shrinkage).astype(float)).round(1))
-        return frame.assign(status=frame["status"].str.split(":").str[0])
+        return tables.summary(self)
 
     def __repr__(self) -> str:
         table = self.summary().to_string(index=False, float_format="{:.4g}".format, na_rep="–")
@@ -388,9 +316,3 @@ class PopulationFit:
         from ..report.page import overview
 
         return overview(self.heading(), self.warnings, [self.summary()])
-
-
-@np.errstate(all="ignore")
-def _modes(conditional: Conditional, theta: np.ndarray) -> Any:
-    centre, factor = conditional.population.each_subject(theta)
-    return find_modes(conditional, np.arange(len(centre)), centre, factor, None, thorough=True)

@@ -17,7 +17,8 @@ import numpy as np
 from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR
 from ..status import failed
-from .conditional import Conditional, Found, times
+from .algebra import times
+from .conditional import Conditional, Found
 from .marginal import Rows, evaluate
 from .problem import Population
 from .search import Descent

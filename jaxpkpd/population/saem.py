@@ -16,8 +16,9 @@ from ..individual.virtual import generator
 from ..objective.likelihood import Evaluation
 from ..objective.space import LINEAR
 from ..status import Status, failed
+from .algebra import precision_of, solved, times, turned
 from .chains import Chains, Draws
-from .conditional import Conditional, Visit, precision_of, solved, times, turned
+from .conditional import Conditional, Visit
 from .information import expected_information, on_theta
 from .marginal import Rows, by_sd, find_modes
 from .problem import Population

@@ -15,9 +15,9 @@ from ..objective.space import LINEAR, Space
 from ..optimise.levenberg import LevenbergMarquardt
 from ..optimise.search import Move, Search, diagonal, plus_diagonal
 from ..status import Status, failed
-from .conditional import Conditional, Found, Visit, solved, times
+from .algebra import solved, times
+from .conditional import Conditional, Found, Visit
 from .marginal import Rows, Shares, evaluate
-from .variability import spans
 
 MAX_ITERATIONS = 500
 _ROUNDS, _HOPS, _EDGE = 8, 5, 2.0
@@ -143,7 +143,7 @@ def _mirrored(conditional: Conditional, theta: np.ndarray) -> np.ndarray:
     """
     population, theta = conditional.population, theta.copy()
     values = population.space.natural(theta)[0]
-    for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
+    for block, span in population.spans:
         (i, j), factor = np.tril_indices(len(block.names)), block.unpacked(values[:, span])
         collapsed = np.diagonal(factor, axis1=1, axis2=2) < 0.01 * np.linalg.norm(factor, axis=1)
         theta[:, span] *= np.where(collapsed[:, j] & (i > j) & (not block.fixed), -1, 1)

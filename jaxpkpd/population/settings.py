@@ -11,6 +11,7 @@ from ..solve.settings import Solver
 
 METHODS = ("focei", "foce", "fo", "laplace", "saem")
 STRUCTURE = ("correlated", "occasion", "omega_occasion", "correlated_occasion")  # what a simulation needs too
+HIERARCHY = (*STRUCTURE, "fixed", "starts", "priors")  # what hierarchical Bayes takes
 INFORMATION = ("sandwich", "observed", "expected", "none")
 _WHOLE = {"max_iterations": (0, 10**6), "starts": (1, MAX_STARTS), "chains": (2, 1000), "seed": (0, 2**63 - 1)}
 

@@ -12,59 +12,17 @@ from ..individual.resampling import Replicate
 from ..individual.simulate import Simulation, simulate
 from ..individual.virtual import generator, random_keys
 from ..model.base import Model
-from ..model.parameter import Parameter, take_apart, with_parameters, with_values
+from ..model.parameter import Parameter
 from ..objective.continuous import Gaussian
 from ..objective.likelihood import Likelihood
 from ..objective.observation import Observation
-from ..objective.space import LINEAR
 from .conditional import Conditional
 from .occasions import WithOccasions, effect_name, numbered, with_occasions
 from .problem import Population
-from .variability import spans
+from .restating import model_at
 
 _NEW_SUBJECTS, _REPLICATES, _OCCASIONS = 6, 7, 10  # streams
 _NUMBERS = 2**21  # in one pass
-
-
-def _own_name(name: str, output: str | None) -> str:
-    return name if output is None else f"{name}({output})"
-
-
-def model_at(population: Population, points: np.ndarray, module: Any, output: str | None = None) -> Any:
-    """A model, or the observation model of `output`, with a subject for each row of `points`."""
-    parts, values, own, common = population.study.parts, population.coordinates.natural(points)[0], {}, {}
-    for position, name in enumerate(take_apart(module).names):
-        i = parts.names.index(_own_name(name, output))
-        if len(entries := np.flatnonzero(population.owners == i)):
-            value = values[:, entries].reshape(len(points), *parts.shape(i))
-            if np.isin(entries, population.cells.rows).any():
-                own[position] = value
-            else:
-                common[position] = value[np.isnan(points).any(axis=1).argmin()]
-    return with_values(module, own, common)
-
-
-def started_at(population: Population, theta: np.ndarray | None, module: Any, output: str | None = None) -> Any:
-    """A model or an observation model whose values and omegas are those at `theta`, or else those it started from."""
-    parts, revised = population.study.parts, {}
-    for position, name in enumerate(take_apart(module).names):
-        i = parts.names.index(name := _own_name(name, output))
-        revised[position] = setting = dataclasses.replace(parts.settings[i], value=parts.settings[i].value)
-        if theta is None or not len(entries := np.flatnonzero(population.owners == i)):
-            continue
-        values = dict(zip(population.labels, population.described(theta)))
-        value, omega = (
-            np.reshape([values.get(form.format(population.labels[k]), np.nan) for k in entries], parts.shape(i))[()]
-            for form in ("{}", "omega({})")
-        )
-        unbounded = setting.lower is None and population.coordinates.scale[entries[0]] == LINEAR
-        revised[position] = dataclasses.replace(
-            setting,
-            value=value,
-            omega=None if setting.omega is None else omega,
-            lower=-np.inf if unbounded else setting.lower,
-        )
-    return with_parameters(module, revised)
 
 
 def new_subjects(
@@ -89,12 +47,8 @@ def new_subjects(
     observe = {name: model_at(population, points, it, name) for name, it in population.observe.items()}
     if not settings.omega_occasion:
         return model, data, observe
-    cells, blocks = population.space.natural(theta)[0], population.blocks
-    factors = [
-        (it.names, it.unpacked(cells[span]))
-        for it, span in zip(blocks, spans(blocks, population.typical))
-        if it.by_occasion
-    ]
+    cells = population.space.natural(theta)[0]
+    factors = [(it.names, it.unpacked(cells[span])) for it, span in population.spans if it.by_occasion]
     return *with_random_occasions(model, data, population.occasion_column(data), factors, seed), observe
 
 

@@ -3,17 +3,19 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from ..batch.task import take
 from ..errors import listed
-from ..objective.space import LINEAR, Space
+from ..individual.result import quantile
+from ..objective.space import LINEAR, LOG, LOGIT, Space
 from ..optimise.information import covariance
 from ..status import Status, failed
 from .conditional import Conditional
 from .estimation import Solution, everyone
 from .marginal import evaluate
 from .problem import Population
-from .variability import spans
+from .variability import OMEGAS
 
 _LEAST_FOR_SANDWICH = 8  # subjects
 _MOST_FOR_CENTRAL = 300  # subjects; with more, a standard error is so short a step that one side will do
@@ -27,8 +29,13 @@ class Uncertainty(NamedTuple):
     """For the values that go with `Population.labels`."""
 
     covariance: np.ndarray
+    cautious: np.ndarray  # errors for the limits: a sandwich can be far too small by chance, so at least the Hessian's
     status: np.ndarray
     notes: list[str]
+
+    @property
+    def errors(self) -> np.ndarray:
+        return np.sqrt(np.diagonal(self.covariance))
 
 
 def _invert(space: Space, theta: Any, gradient: Any, information: Any, held: Any, _: Any) -> Any:
@@ -66,7 +73,8 @@ def _least_curvature(matrix: np.ndarray, entries: np.ndarray) -> float:
     return np.linalg.eigvalsh(part / np.outer(size, size)).min(initial=1) if np.isfinite(part).all() else np.nan
 
 
-def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray, np.ndarray, list[str]]:
+def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
+    """The covariance that was asked for, the inverse curvature that it rests on, the statuses, and notes."""
     population = conditional.population
     notes: list[str] = []
     settings, space, theta = population.settings, population.space, solution.theta
@@ -85,7 +93,7 @@ def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray,
     vanishes = (theta < space.start) & np.isinf(space.lower) & np.isinf(space.high)
     status = np.where(faint & (status == Status.OK), np.where(vanishes, Status.RUNS_TO_ZERO, Status.RUNS_AWAY), status)
     if settings.information == "none":
-        return inverse * np.nan, status, notes
+        return inverse * np.nan, inverse * np.nan, status, notes
     if settings.information != "expected":  # SAEM has no objective to differentiate, so FOCEI's stands in
         held = space.held | faint | np.isin(status, (Status.AT_LOWER_BOUND, Status.AT_UPPER_BOUND))
         hessian = _hessian(conditional, solution, np.flatnonzero(~held), 1 / np.sqrt(np.diagonal(information)))
@@ -109,12 +117,12 @@ def _of_theta(conditional: Conditional, solution: Solution) -> tuple[np.ndarray,
         sandwich = inverse @ (solution.scores.T @ solution.scores + prior) @ inverse
         thin = ((np.diagonal(sandwich) < _THIN * np.diagonal(inverse)) & (status == Status.OK))[: population.typical]
         if not thin.any():
-            return sandwich, status, notes
+            return sandwich, inverse, status, notes
         notes.append(
             f"{listed(np.array(population.labels)[np.flatnonzero(thin)])}: too few subjects bear on it for a sandwich, "
             "so all standard errors are from the inverse Hessian"
         )
-    return inverse, status, notes
+    return inverse, inverse, status, notes
 
 
 def _statuses(
@@ -122,7 +130,7 @@ def _statuses(
 ) -> np.ndarray:
     """From the statuses of the numbers in L to those of the SDs and correlations."""
     values, status = population.described(theta), status.copy()
-    for block, span in zip(population.blocks, spans(population.blocks, population.typical)):
+    for block, span in population.spans:
         (i, j), value, error = np.tril_indices(len(block.names)), values[span], errors[span]
         factor = block.unpacked(population.space.natural(theta)[0][span])
         ended = np.isin(status[span][i == j], _RUN_OFF) & (theta < population.space.start)[span][i == j]
@@ -153,11 +161,33 @@ def uncertainty(conditional: Conditional, solution: Solution) -> Uncertainty:
     population, theta, size = conditional.population, solution.theta, len(solution.theta)
     if solution.status != Status.OK or not population.settings.estimates or population.space.held.all():
         unknown = np.full((size, size), np.nan)
-        return Uncertainty(unknown, np.full(size, solution.status or Status.NO_STANDARD_ERROR), [])
-    matrix, status, notes = _of_theta(conditional, solution)
+        return Uncertainty(unknown, unknown[0], np.full(size, solution.status or Status.NO_STANDARD_ERROR), [])
+    matrix, inverse, status, notes = _of_theta(conditional, solution)
     steps = 1e-6 * np.eye(size)
     slopes = (population.described(theta + steps) - population.described(theta - steps)).T / 2e-6
     described = slopes @ matrix @ slopes.T
     status = _statuses(population, theta, status, np.sqrt(np.diagonal(described)), notes)
     usable = np.where(status == Status.OK, 1.0, np.nan)
-    return Uncertainty(described * np.outer(usable, usable), status, notes)
+    cautious = np.sqrt(np.maximum(np.diagonal(described), np.diagonal(slopes @ inverse @ slopes.T)))
+    return Uncertainty(described * np.outer(usable, usable), cautious * usable, status, notes)
+
+
+def limits(population: Population, value: np.ndarray, errors: np.ndarray, level: float) -> np.ndarray:
+    """Lower and upper. An SD is taken on the log scale, and a correlation on Fisher's z, which is a logit."""
+    space, is_sd = population.space, np.array([label.startswith(OMEGAS) for label in population.labels])
+    is_typical = np.arange(len(value)) < population.typical
+    scale = np.where(is_typical, space.scale, np.where(is_sd, LOG, LOGIT))
+    low, high = (
+        np.where(is_typical, space.low, is_sd - 1.0),
+        np.where(is_typical, space.high, np.where(is_sd, np.inf, 1)),
+    )
+    reach = special.stdtrit(max(np.count_nonzero(population.study.counts) - 1, 1), quantile(level))
+    step = np.array([[-reach], [reach]]) * errors
+    with np.errstate(all="ignore"):
+        share = (value - low) / (high - low)
+        logit = low + (high - low) * special.expit(special.logit(share) + step / ((value - low) * (1 - share)))
+        return np.clip(
+            np.select([scale == LINEAR, scale == LOG], [value + step, value * np.exp(step / value)], logit),
+            low,
+            high,
+        )

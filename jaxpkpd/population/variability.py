@@ -1,6 +1,5 @@
 """The random effects: which parameters vary, in which blocks, and the Cholesky factor L of their covariance Ω."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,8 @@ import numpy as np
 
 from ..errors import ModelError, listed
 from ..model.correlations import correlated_groups
+
+OMEGAS = ("omega(", "omega_occasion(")  # how the labels of the SDs begin
 
 
 class Block(NamedTuple):
@@ -82,9 +83,3 @@ class Cells(NamedTuple):
             source += len(i)
         rows, columns, sources = np.concatenate(places, axis=1)
         return Cells(rows, columns, sources, column)
-
-
-def spans(blocks: Sequence[Block], first: int = 0) -> list[slice]:
-    """Where each block's numbers lie, if they follow each other from `first`."""
-    sizes = (len(block.names) * (len(block.names) + 1) // 2 for block in blocks)
-    return [slice(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=first))]

@@ -11,7 +11,7 @@ from ..errors import DataError, InputError
 from ..objective.continuous import LogNormal
 from ..report.charts import ACCENT, CURVE, INK, Chart, Layer, view_of
 from .columns import column_of, labels_of, time_after_dose
-from .residuals import censoring_of, totals_of
+from .residuals import totals_of
 from .result import PopulationFit
 
 PERCENTILES = (5, 50, 95)
@@ -140,10 +140,10 @@ def check_of(fit: PopulationFit, corrected: bool, against: str, by: str | None, 
     def flat(array: np.ndarray) -> np.ndarray:
         return np.broadcast_to(array, present.shape)[present]
 
-    observed = flat(population.by_record([it.value for it in fit.measured]))
+    observed = flat(population.observed)
     typical = flat(population.by_record(fit.conditional.predict(np.arange(len(centre)), centre).prediction))
     x, strata, censoring, totals = map(
-        flat, (x[..., None], strata[..., None], censoring_of(population), totals_of(population))
+        flat, (x[..., None], strata[..., None], population.censoring, totals_of(population))
     )
     outputs, rows, points = flat(np.arange(len(fit.measured))), [], []
     for k, name in enumerate(population.observe):
