@@ -92,7 +92,8 @@ def test_limits_are_never_narrower_than_the_hessians(linear):
     observed = pk.fit_population(LINE, as_data(Y), observe=ERROR, information="observed", **STRUCTURE)
     errors = np.array([list(it.se.values()) for it in (linear, observed)])
     widths = np.array([np.ptp(it.intervals(), axis=0) for it in (linear, observed)])
-    assert (smaller := errors[0] < errors[1]).any() and not smaller.all()
+    smaller = errors[0] < errors[1]
+    assert smaller.any() and not smaller.all()
     np.testing.assert_allclose(widths[0, smaller], widths[1, smaller])
     assert (widths[0, ~smaller] > widths[1, ~smaller]).all()
 
