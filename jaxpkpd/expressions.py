@@ -18,6 +18,7 @@ from .errors import ModelError, suggest
 
 MAX_LENGTH, MAX_DEPTH = 20_000, 200
 _LARGEST = np.finfo(float).max.item()
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, or chains as many terms; split it into definitions"
 RULES = ("linear", "previous", "next")
 
 # name -> (function, number of arguments, or None for two or more)
@@ -61,7 +62,7 @@ _COMPARISONS: dict[type, Callable[..., Any]] = {
 _PREFIX = "_"
 _SPELLINGS = {"^": "**", "%%": "%", "&&": " and ", "&": " and ", "||": " or ", "|": " or ", "!": " not "}
 _TOKEN = re.compile(
-    r"""(?P<text>"[^"\\]*"|'[^'\\]*')|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)|(?P<name>[^\W\d]\w*|`[^`]+`)"""
+    r"""(?P<text>"[^"]*"|'[^']*')|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)|(?P<name>[^\W\d]\w*|`[^`]+`)"""
     r"|\^|%%|&&?|\|\|?|!(?!=)"
 )
 
@@ -75,10 +76,12 @@ class Expression(NamedTuple):
 def parse(text: str) -> Expression:
     """Parse the right-hand side of an equation, or raise a `ModelError`."""
     if len(text) > MAX_LENGTH:
-        raise ModelError(f"it is longer than {MAX_LENGTH} characters; split it into definitions")
+        raise ModelError(f"it is longer than {MAX_LENGTH:,} characters; split it into definitions")
     spelled: list[str] = []  # Python's parser would normalise µ to μ, so it sees only the positions of names
 
     def respell(token: re.Match[str]) -> str:
+        if token["text"]:
+            return repr(token[0][1:-1])  # a backslash stands for itself
         if token["number"]:
             return repr(min(float(token[0]), _LARGEST))
         if token["name"] and token[0] not in ("and", "or", "not"):
@@ -89,10 +92,12 @@ def parse(text: str) -> Expression:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(_TOKEN.sub(respell, text).strip(), mode="eval").body
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError) as error:
+        if "too many nested" in str(error):
+            raise ModelError(_TOO_DEEP) from None
         raise ModelError("this is not a complete expression; check its brackets and operators") from None
     except (RecursionError, MemoryError):
-        raise ModelError(f"it is nested more than {MAX_DEPTH} deep; split it into definitions") from None
+        raise ModelError(_TOO_DEEP) from None
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             if not re.fullmatch(rf"{_PREFIX}\d+", node.id):
@@ -106,7 +111,7 @@ def parse(text: str) -> Expression:
 
 def _check(node: ast.expr, names: set[str], columns: set[str], depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise ModelError(f"it is nested more than {MAX_DEPTH} deep; split it into definitions")
+        raise ModelError(_TOO_DEEP)
     operands: list[ast.expr] = []
     match node:
         case ast.Constant(value=float() as number):
@@ -176,11 +181,11 @@ def evaluate(node: ast.expr, look_up: Callable[[str, str | None], Any], solved: 
                 return _ARITHMETIC[type(node.op)](number(node.left), number(node.right))
             case ast.BoolOp():
                 join = operator.and_ if isinstance(node.op, ast.And) else operator.or_
-                return functools.reduce(join, (number(value) != 0 for value in node.values))
+                return functools.reduce(join, [value != 0 for value in list(map(number, node.values))])
             case ast.Compare():
                 nodes = [node.left, *node.comparators]
-                sides = [raw(side) if _is_text(*nodes) else number(side) for side in nodes]
-                if _is_text(*nodes) and any(isinstance(side, jax.Array | np.generic | np.ndarray) for side in sides):
+                sides = list(map(raw if (has_text := _is_text(*nodes)) else number, nodes))
+                if has_text and any(isinstance(side, jax.Array | np.generic | np.ndarray) for side in sides):
                     raise ModelError(f"{ast.unparse(node)} compares a number with text")
                 tests = (_COMPARISONS[type(op)](a, b) for op, a, b in zip(node.ops, sides, sides[1:]))
                 return functools.reduce(operator.and_, tests)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..data.dataset import Data
+from ..data.limits import read_file
 from ..data.read import read_data
 from ..data.records import Dose
 from ..data.study import study
-from ..errors import InputError, suggest
+from ..errors import InputError, brief, suggest
 from ..inputs.settings import Input
 from ..model.base import Model
 from ..model.equations import from_equations
@@ -38,7 +40,9 @@ from ..solve.settings import Solver
 from .checking import check
 from .schema import SCHEMA
 
-MAX_BYTES, MAX_TIMES = 10_000_000, 10_000_000
+MAX_BYTES, MAX_TIMES, MAX_KEY_PARTS = 1_000_000, 10_000_000, 32
+# tomllib's time and memory grow with the square of the number of parts in a dotted key.
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}""")
 _PRIORS: dict[str, Any] = {
     "normal": NormalPrior,
     "lognormal": LogNormalPrior,
@@ -50,6 +54,12 @@ _PRIORS: dict[str, Any] = {
     "student_t": StudentTPrior,
 }
 _EXCLUDED_BY = {"lognormal": {"additive", "proportional", "power", "df"}, "df": {"correlation_time"}}
+_HINTS = {
+    "\xa0\u202f\u200b": "replace the no-break or invisible space with a plain one",
+    "“”„‘’": "use straight quotes",
+    "−–": "use a plain hyphen for minus",
+    "\\": "write a path with / in place of \\",
+}
 _OPTIMISERS = {"levenberg-marquardt": LevenbergMarquardt, "lbfgs": LBFGS}
 
 
@@ -125,20 +135,33 @@ class Config:
 
 def load(path: Path, data_path: Path | None = None) -> Config:
     """Read a config. `data_path` takes the place of its own data or study."""
+    content = read_file(path, MAX_BYTES)
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"it is larger than {MAX_BYTES:,} bytes, so it cannot be a config")
-        settings = tomllib.loads(path.read_text("utf-8-sig"))
+        text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        if _LONG_KEY.search(text):
+            raise InputError(f"a dotted key has more than {MAX_KEY_PARTS} parts")
+        settings = tomllib.loads(text)
         check(settings, SCHEMA)
         if "data" in settings and "study" in settings:
             raise InputError("give data or [study], not both")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: a config must be saved as UTF-8 text") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{path}: its lists or tables are nested too deep") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: {error}{_about_the_line(text, str(error))}") from None
+    except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     return Config(path, settings, data_path or (path.parent / settings["data"] if "data" in settings else None))
+
+
+def _about_the_line(text: str, message: str) -> str:
+    """The line that tomllib names, and what in it a word processor or Windows is likely to have put there."""
+    if not (place := re.search(r"\(at line (\d+)", message)):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1]
+    hint = next((f"; {hint}" for marks, hint in _HINTS.items() if any(mark in line for mark in marks)), "")
+    return f", in {brief(line.strip())!r}{hint}"
 
 
 def parameter_of(name: str, given: Any) -> Parameter:

@@ -8,7 +8,7 @@ import pandas as pd
 from ..errors import DataError
 from .table import Table
 
-_CLOCK = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?:\s*([ap])\.?m\.?)?$", re.IGNORECASE)
+_CLOCK = re.compile(r"(?<!\d)(\d{1,9}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?:\s*([ap])\.?m\.?)?$", re.IGNORECASE)
 _ORDERS = ("ymd", "mdy", "dmy")
 
 

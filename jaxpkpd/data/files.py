@@ -2,11 +2,11 @@
 
 import contextlib
 import csv
+import functools
 import io
 import itertools
 import re
 import warnings
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +16,15 @@ import numpy as np
 import pandas as pd
 
 from ..errors import DataError, listed
+from .limits import MAX_FILE_BYTES, check_shape, read_file
+from .workbook import read_sheets
 
 MISSING = ("", ".", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan")
 _SEPARATORS = (",", ";", "\t", "|", " ")
 _HEADER_WITHIN = 200  # lines
 _LEAST_VALUES = 3
+_MAX_UNWRITTEN = 10_000_000  # cells, of empty lines under a wide header
+_COMMENT = r"#(?!N/A|(?:REF|VALUE|DIV/0|NUM|NULL|SPILL)!|NAME\?)"  # a spreadsheet's error is no comment
 
 
 class Wanted(NamedTuple):
@@ -43,10 +47,7 @@ class Cells(NamedTuple):
 
 
 def read_cells(path: Path, wanted: Wanted, sheet: str | None) -> Cells:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise DataError(f"{path}: {error.strerror}") from None
+    content = read_file(path, MAX_FILE_BYTES)
     if content.startswith(b"PK\x03\x04"):
         return _read_workbook(path, content, wanted, sheet)
     if path.suffix.lower() == ".xls" and content.startswith(b"\xd0\xcf"):
@@ -55,6 +56,10 @@ def read_cells(path: Path, wanted: Wanted, sheet: str | None) -> Cells:
     try:
         return _read_text(path, content, wanted)
     except (csv.Error, pd.errors.ParserError) as error:
+        if "field limit" in str(error):
+            raise DataError(
+                f"{path}: a quote is left open, or a line is longer than {csv.field_size_limit():,} characters"
+            ) from None
         raise DataError(f"{path}: its quotes or line ends are malformed ({str(error).strip()})") from None
 
 
@@ -68,6 +73,9 @@ def _as_utf8(path: Path, content: bytes) -> bytes:
             raise DataError(f"{path}: this is not text in UTF-8, UTF-16 or Windows-1252; save it as CSV in UTF-8")
         content = str(decoded).encode()
         del readings, decoded
+        if b"\0" in (content := content.rstrip(b"\0")):  # pandas would end the cell there
+            row = content.count(b"\n", 0, content.index(b"\0")) + 1
+            raise DataError(f"{path}, row {row}: it holds a zero byte, so the file is damaged or is not text")
     return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
@@ -101,13 +109,14 @@ def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str
     """Its line, its separator and its names."""
     filled = [(i, line) for i, line in enumerate(lines) if line.strip(' \t,;"')]
     best: tuple[Any, int, str, list[str]] | None = None
+    split = functools.cache(_split)  # many titles can have the same line below them
     for k, (i, line) in enumerate(filled):
-        if not wanted.is_value and wanted.key.split()[0] not in line.lower():
+        if not wanted.is_value and wanted.key.partition(" ")[0] not in line.lower():
             continue
         below = next((other for _, other in filled[k + 1 :] if not re.match(r"\s*#|[Cc]\b", other)), "")
         for separator in _SEPARATORS:
             cells = _split(line.lstrip("#@"), separator)  # NONMEM users hide the header behind a #
-            score = _score(cells, _split(below, separator), wanted)
+            score = _score(cells, split(below, separator), wanted)
             if score and (best is None or (*score, line[0] != "#") > best[0]):
                 best = (*score, line[0] != "#"), i, separator, [clean_name(cell) for cell in cells]
     if best is None:
@@ -137,19 +146,23 @@ def _read_text(path: Path, content: bytes, wanted: Wanted) -> Cells:
     start += content[start : start + 1] != b"\n"
     comments: list[int] = []
     if content.find(b"#", start) >= 0 or names[0].upper() == "C":
-        marks = r'[ \t]*"?#(?!N/A)' + (rf'|"?[Cc]"?(?![^{separator}\n])' if names[0].upper() == "C" else "")
+        marks = rf'[ \t]*"?{_COMMENT}' + (rf'|"?[Cc]"?(?![^{separator}\n])' if names[0].upper() == "C" else "")
         comment, row, last = re.compile(rf"\n(?:{marks}).*".encode()), header + 1, start
         for found in comment.finditer(content, start):
             comments.append(row := row + content.count(b"\n", last, last := found.start() + 1))
         if comments:
             content, start = comment.sub(b"\n", memoryview(content)[start:]), 0
-    ids = [i for i, name in enumerate(names) if wanted.is_id(name)]
+    ids = {i for i, name in enumerate(names) if wanted.is_id(name)}
+    lines = int(sum(np.count_nonzero(part == 10) for part in np.array_split(np.frombuffer(content, np.uint8), 64)))
 
     def body() -> io.BytesIO:
         (stream := io.BytesIO(content)).seek(start)
         return stream
 
     def parse(width: int, **options: Any) -> pd.DataFrame:
+        check_shape(path, lines, width)
+        if lines * width > 2 * len(content) + _MAX_UNWRITTEN:
+            raise DataError(f"{path}: most of its {lines:,} lines are far short of {width:,} cells; delete empty lines")
         with warnings.catch_warnings(action="error", category=pd.errors.DtypeWarning):
             return pd.read_csv(
                 body(),
@@ -194,29 +207,19 @@ def _check_widths(path: Path, body: Iterable[str], separator: str, names: list[s
 
 
 def _read_workbook(path: Path, content: bytes, wanted: Wanted, sheet: str | None) -> Cells:
-    try:
-        sheets = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    except ImportError:
-        raise DataError(f"{path}: reading a workbook needs openpyxl: pip install openpyxl") from None
-    except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
-        raise DataError(f"{path}: this is not a readable .xlsx workbook ({error})") from None
-    if sheet is not None and sheet not in sheets:
-        raise DataError(f'{path}: it has no sheet "{sheet}", only {listed(sheets)}')
+    sheets = read_sheets(path, content, sheet)
     tables, comments = {}, ()
-    for name, frame in sheets.items() if sheet is None else [(sheet, sheets[sheet])]:
-        if frame.empty:
-            continue
-        frame = frame[(frame != "").any(axis=1)]
+    for name, frame in sheets.items():
         top: list[list[Any]] = frame.head(_HEADER_WITHIN).to_numpy().tolist()
-        scores = [(_score(cells, below, wanted), -i) for i, (cells, below) in enumerate(itertools.pairwise(top))]
+        scores = [(_score(cells, below, wanted), -i) for i, (cells, below) in enumerate(itertools.pairwise([*top, []]))]
         if candidates := [score for score in scores if score[0]]:
             header = -max(candidates)[1]
             rows = frame.iloc[header + 1 :].set_axis([clean_name(cell) for cell in top[header]], axis=1)
-            is_comment = rows.iloc[:, 0].astype(str).str.match(r"#(?!N/A)")
-            tables[name], comments = rows[~is_comment], tuple(rows.index[is_comment] + 1)
+            is_comment = rows.iloc[:, 0].astype(str).str.match(_COMMENT)
+            tables[name], comments = rows[~is_comment], tuple(rows.index[is_comment])
     if not tables:
         raise _no_header(path, wanted, f"with the sheets {listed(sheets)}")
     if len(tables) > 1:
         raise DataError(f'{path}: the sheets {listed(tables)} all hold a table; choose one with sheet = "..."')
     (frame,) = tables.values()
-    return Cells(frame.set_axis(frame.index + 1).replace("", np.nan), None, comments)
+    return Cells(frame, None, comments)

@@ -5,6 +5,7 @@ import pandas as pd
 
 from ..errors import DataError, listed
 from .dataset import DOSE, RESET, SAMPLE
+from .limits import MAX_ID_LENGTH
 from .table import Table
 
 _ID_LIKE = ("subject", "subj", "subjid", "usubjid", "subject_id", "subject id", "patient", "animal", "mouse", "#id")
@@ -30,6 +31,8 @@ def find_subjects(
         return np.zeros(len(table), int), ["1"], []
     subject, ids = table.labels("ID", missing=("", "."))
     table.refuse(subject < 0, "ID", "the ID is missing; every row needs one")
+    if len(longest := max(ids, key=len)) > MAX_ID_LENGTH:  # every ID is stored at the length of the longest
+        table.refuse(subject == ids.index(longest), "ID", f"{{}} is longer than {MAX_ID_LENGTH} characters")
     if ids[-1].lower().rstrip(":") in ("total", "totals", "sum", "mean", "average") and len(ids) > 1:
         rows = subject == len(ids) - 1
         table.refuse(rows & (rows.sum() == 1), "ID", "{} looks like a summary, not a subject; start the row with #")

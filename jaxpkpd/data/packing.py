@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..errors import DataError
 from .dataset import (
     BY_PERIOD,
     CONSTANT,
@@ -20,6 +21,7 @@ from .dataset import (
     Observed,
     encode_ids,
 )
+from .limits import MAX_EMPTY_CELLS, MAX_REPEATS
 from .ordering import starts_of
 from .records import RESERVED
 from .table import Table, Text
@@ -57,6 +59,27 @@ class _Grid:
         return grid
 
 
+def _check_size(table: Table, records: Records, ids: list[str], doses: pd.DataFrame) -> None:
+    counts = np.bincount(records.subject)
+    if (empty := (len(ids) * int(counts.max()) - len(records.subject)) * len(table.spellings)) > MAX_EMPTY_CELLS:
+        raise DataError(
+            f'{table.source}: padding every subject to the {counts.max():,} records of "{ids[counts.argmax()]}" '
+            f"takes {empty:,} empty cells; the limit is {MAX_EMPTY_CELLS:,}, so put the longest subjects in a table "
+            "of their own, or ignore some columns"
+        )
+    if doses["repeats"].sum() > MAX_REPEATS:
+        # Those after a subject's last record cost nothing, and a large ADDL is a common way to say "from now on".
+        given = records.take(np.flatnonzero(records.kind & DOSE))
+        end = np.maximum.reduceat(records.time, np.flatnonzero(starts_of(records.subject)))[given.subject]
+        with np.errstate(all="ignore"):
+            within = np.fmin(doses["repeats"].to_numpy(), (end - given.time) / doses["interval"].to_numpy())
+        if (totals := np.bincount(given.subject, within)).max() > MAX_REPEATS:
+            raise DataError(
+                f'{table.source}: ADDL gives subject "{ids[totals.argmax()]}" {totals.max():,.0f} repeats before its '
+                f"last record; the limit is {MAX_REPEATS:,}"
+            )
+
+
 def pack(
     table: Table,
     records: Records,
@@ -66,6 +89,7 @@ def pack(
     observed: dict[str, np.ndarray],
     **layout: Any,
 ) -> Data:
+    _check_size(table, records, ids, doses)
     grid = _Grid(records.subject, len(ids))
     position = np.broadcast_to(np.arange(grid.filled.shape[1], dtype=np.int32), grid.filled.shape)[grid.filled]
     is_sample, is_dose = records.kind & SAMPLE > 0, records.kind & DOSE > 0

@@ -10,6 +10,7 @@ import pandas as pd
 from ..errors import DataError
 from .clock import read_times
 from .dataset import DOSE, MEASURED, RECORD, RESET, STEADY_FROM_TROUGH, Data
+from .limits import check_shape
 from .ordering import acting_order, find_subjects, starts_of
 from .packing import Records, pack
 from .records import (
@@ -24,6 +25,8 @@ from .records import (
 )
 from .source import load_table
 from .table import Table
+
+MAX_DOSES = 2_000  # given apart from the table
 
 
 def read_data(
@@ -64,6 +67,8 @@ def read_data(
     for name, given, allowed in (("decimal", decimal, (".", ",")), ("date_order", date_order, ("dmy", "mdy", "ymd"))):
         if given is not None and given not in allowed:
             raise DataError(f"{name} must be one of {' '.join(map(repr, allowed))}, not {given!r}")
+    if len(doses) > MAX_DOSES:
+        raise DataError(f"there are {len(doses):,} doses; the limit is {MAX_DOSES:,}, so use repeats or dose rows")
     table = load_table(source, columns or {}, [ignore] if isinstance(ignore, str) else ignore, decimal, sheet)
     if where is not None:
         table = _filtered(table, where)
@@ -149,6 +154,7 @@ def _add_doses(
         "EVID",
         "with doses given apart from the table, use restart instead of a reset",
     )
+    check_shape(f"{table.source} with its doses", len(table) + len(doses) * (int(period.max()) + 1))
     parts, columns = [records], []
     for number, dose in enumerate(doses, 1):
         rows, dose_table = doses_from_settings(table, dose if isinstance(dose, Dose) else Dose(**dose), number, period)

@@ -10,11 +10,11 @@ import pandas as pd
 
 from ..errors import DataError, suggest
 from .dataset import DOSE, MEASURED, RECORD, RESET, SAMPLE
+from .limits import MAX_REPEATS
 from .table import BELOW_LIMIT, Table, label_of
 
 DOSE_COLUMNS = ("AMT", "RATE", "DUR", "II", "ADDL", "SS")
 RESERVED = ("ID", "TIME", "DATE", "EVID", "CMT", "DV", "MDV", "DVID", "CENS", "LIMIT", *DOSE_COLUMNS)
-MAX_REPEATS = 1_000_000
 
 # Columns that change what a row means in other tools. Taking one for a covariate would give other numbers.
 _FOREIGN = {
@@ -137,7 +137,8 @@ def _names(table: Table, name: str, default: str) -> tuple[np.ndarray, list[str]
     plain = [re.sub(r"^(\d+)[.,]0*$", r"\1", label) for label in labels]
     named = [*(default if label == "0" else label for label in plain), default]
     used = sorted({named[code] for code in pd.unique(codes)})
-    return np.array([used.index(label) if label in used else 0 for label in named], np.int32)[codes], used
+    positions = {label: i for i, label in enumerate(used)}
+    return np.array([positions.get(label, 0) for label in named], np.int32)[codes], used
 
 
 def read_outputs(table: Table, measured: np.ndarray) -> tuple[np.ndarray | None, tuple[str, ...], str | None]:

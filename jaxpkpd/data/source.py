@@ -12,6 +12,7 @@ import pandas as pd
 
 from ..errors import DataError
 from .files import Cells, Wanted, clean_name, read_cells
+from .limits import check_shape
 from .records import DOSE_COLUMNS, RESERVED
 from .table import Table
 
@@ -24,7 +25,11 @@ def open_cells(source: Any, wanted: Wanted, sheet: str | None) -> tuple[Cells, s
         frame = pd.DataFrame(source)
     except (TypeError, ValueError) as error:
         raise DataError(f"the data must be a path, a DataFrame or a dict of columns: {error}") from None
+    check_shape("the DataFrame", *frame.shape)
     frame = frame.reset_index(drop=not all(name and name not in frame for name in frame.index.names))
+    for i in np.flatnonzero(frame.dtypes.to_numpy() == np.dtype(object)):
+        if pd.api.types.infer_dtype(column := frame.iloc[:, i]).startswith("mixed"):  # a list in a cell counts as text
+            frame.isetitem(i, column.where(column.map(pd.api.types.is_hashable), column.map(str)))
     return Cells(frame.rename(columns=clean_name)), "the DataFrame"
 
 

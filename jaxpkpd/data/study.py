@@ -10,11 +10,12 @@ import pandas as pd
 
 from ..errors import DataError
 from .dataset import CONSTANT, Column, Data, encode_ids
+from .limits import check_shape
 from .read import read_data
 from .records import RESERVED, Dose
 from .table import label_of
 
-MAX_RECORDS = 2_000_000_000
+MAX_SUBJECTS, MAX_RECORDS = 100_000_000, 2_000_000_000  # subjects of one group share their arrays
 
 
 def study(
@@ -42,9 +43,12 @@ def study(
         raise DataError(f"a study needs numbers for times, and lists of one length for groups: {error}") from None
     if not len(times) or not np.isfinite(times).all() or arms.empty:
         raise DataError("a study needs at least one sampling time and one group, and finite times")
-    if not isinstance(subjects, int | np.integer) or not 1 <= subjects <= MAX_RECORDS // (len(times) * len(arms)):
+    check_shape("the study, with one subject in each group", len(times) * len(arms), len(arms.columns))
+    most = min(MAX_SUBJECTS, MAX_RECORDS // len(times)) // len(arms)
+    if not isinstance(subjects, int | np.integer) or not 1 <= subjects <= most:
         raise DataError(
-            f"subjects must be a whole number from 1, for at most {MAX_RECORDS:,} records, not {subjects!r}"
+            f"subjects must be a whole number from 1 to {most:,}, not {subjects!r}; "
+            f"the limits are {MAX_SUBJECTS:,} subjects and {MAX_RECORDS:,} records"
         )
     for name in (*(groups or ()), *(covariates or ())):
         if name.upper() in RESERVED:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 import re
 from typing import Any, NoReturn
 
@@ -10,12 +9,12 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ..errors import DataError, ModelError, suggest
+from ..errors import DataError, ModelError, brief, suggest
 from ..expressions import evaluate, parse
 from .files import MISSING
 
 BELOW_LIMIT = re.compile(r"(?i)<?\s*(blq|bql|bloq|b?lloq|loq|lod)")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eEdD][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eEdD][-+]?\d+)?", re.ASCII)
 _WITH_COMMA = re.compile(r"<?\s*[-+−]?\d*(?:[.\s]\d{3})*,\d+([eE][-+]?\d+)?")
 _GROUPED = {mark: re.compile(rf"<?\s*[-+−]?[1-9]\d{{0,2}}\{mark}\d{{3}}") for mark in ".,"}  # 1,234 or 1.234
 _IN_THOUSANDS = {  # by decimal mark: 1,234.5 and 1.234,5, or with spaces
@@ -26,9 +25,17 @@ _IN_THOUSANDS = {  # by decimal mark: 1,234.5 and 1.234,5, or with spaces
 
 def label_of(cell: Any) -> str:
     """A cell as text. A whole number is `2`, also where pandas has made it `2.0`."""
-    if isinstance(cell, numbers.Real) and not isinstance(cell, bool) and float(cell).is_integer():
-        return str(int(cell))  # type: ignore[call-overload]
-    return str(cell).strip()
+    if isinstance(cell, float | np.floating) and cell.is_integer():
+        return str(int(cell))
+    return str(cell).strip().replace("\xa0", " ")  # a no-break space looks like any other
+
+
+def labels_of(cells: pd.Series, missing: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """For each cell a position among the distinct labels, or −1; and those labels, in order of appearance."""
+    codes, distinct = pd.factorize(cells)
+    texts = map(label_of, distinct.tolist())
+    merged, labels = pd.factorize(np.array([None if text in missing else text for text in texts], object))
+    return np.append(merged, -1)[codes] if len(labels) < len(merged) else codes, labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,11 +114,8 @@ class Table:
             raise DataError(f"{self.place(position, name)}: {cause.replace('{}', text)}")
 
     def labels(self, name: str, missing: tuple[str, ...] = MISSING) -> tuple[np.ndarray, list[str]]:
-        """For each row a position in the list of distinct labels, or −1; and that list, in order of appearance."""
-        codes, cells = pd.factorize(self.column(name))
-        texts = [cell.strip() if isinstance(cell, str) else label_of(cell) for cell in cells.tolist()]
-        merged, labels = pd.factorize(np.array([None if text in missing else text for text in texts], object))
-        return np.append(merged, -1)[codes], labels.tolist()
+        codes, labels = labels_of(self.column(name), missing)
+        return codes, labels.tolist()
 
     def is_numeric(self, name: str) -> bool:
         dtype = self.column(name).dtype
@@ -131,7 +135,7 @@ class Table:
             if (wrong := np.isnan(values) & (codes >= 0)).any():
                 self.refuse(wrong, name, "{} " + self._why_not_a_number(labels[codes[wrong.argmax()]]))
         self.refuse(np.isinf(values), name, "{} is not a finite number")
-        if self.decimal == "," and self.separator:
+        if self.decimal == "," and (self.separator or not self.is_numeric(name)):
             self._refuse_grouping_points(name, values)
         return values if np.isnan(default) else np.where(np.isnan(values), default, values)
 
@@ -155,6 +159,8 @@ class Table:
         else:
             codes, labels = self.labels(name)
             pointed = np.array([*(bool(_GROUPED["."].fullmatch(label)) for label in labels), False])[codes]
+            if pointed.any():  # a workbook's real numbers have no decimal mark
+                pointed &= self.column(name).map(lambda cell: isinstance(cell, str)).to_numpy(bool)
         self.refuse(pointed, name, "{} has a point, but other cells have decimal commas; use one decimal mark")
 
     @functools.cached_property
@@ -175,12 +181,13 @@ class Table:
             return self.numbers(name)
         except DataError as error:
             codes, labels = self.labels(name)
-            ranks = np.append(np.argsort(np.argsort(labels)), np.nan)
+            ranks = np.append(np.argsort(np.argsort(np.array(labels, object))), np.nan)
             return Text(ranks[codes], tuple(sorted(labels)), self.spellings[name.lower()], str(error))
 
     def where(self, condition: str) -> np.ndarray:
         """The rows for which an expression in the column names holds."""
 
+        @functools.cache
         def look_up(name: str, rule: str | None) -> np.ndarray | Text:
             if name.lower() == "id" and not re.search(r"""(?i)\bid\s*[=!]=\s*["']|["']\s*[=!]=\s*id\b""", condition):
                 return self.numbers(name)
@@ -193,4 +200,4 @@ class Table:
             with jax.enable_x64(True), jax.ensure_compile_time_eval():
                 return np.broadcast_to(np.asarray(evaluate(parse(condition).tree, look_up, ())) != 0, len(self))
         except ModelError as error:
-            raise DataError(f"the condition {condition!r}: {error}") from None
+            raise DataError(f"the condition {brief(condition)!r}: {error}") from None

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from ..data.source import joined
-from ..data.table import Table, label_of
+from ..data.table import Table, labels_of
 from ..errors import listed
 
 _CONTROL = re.compile(r"(?i)(?:(?:solvent|vehicle|negative|untreated) )?(?:control|ctrl)|vehicle|untreated|dmso")
-_QUANTITY = re.compile(r"([-+−]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)?) ?([^\W\d_][^\W_]*(?:/\w+)*|%)?")
+_QUANTITY = re.compile(r"([-+−]?(?:\d(?:[\d.,]| (?=\d{3}))*|[.,]\d+)(?:[eE][-+]?\d+)?) ?([^\W\d_][^\W_]*(?:/\w+)*|%)?")
 _MOLAR = {"M": 0, "mM": -3, "µM": -6, "μM": -6, "uM": -6, "nM": -9, "pM": -12, "fM": -15}
 _SUMMARIES = ("total", "sum", "mean", "average", "median", "sd")
 _OUTCOMES = (
@@ -32,8 +32,10 @@ def is_dose(text: str) -> bool:
 
 def _rewritten(table: Table, name: str, codes: np.ndarray, texts: list[str]) -> np.ndarray:
     """A column's numbers, with its distinct cells replaced."""
-    frame = table.frame.assign(**{name.lower(): np.array([*texts, None], object)[codes]})
-    return dataclasses.replace(table, frame=frame).numbers(name)
+    frame = pd.DataFrame({name.lower(): np.array([*texts, None], object)[codes]}, table.frame.index)
+    decimal = "," if table.decimal == "," else table.stated_decimal  # or else the new cells may show it
+    spellings = {name.lower(): table.spellings[name.lower()]}
+    return dataclasses.replace(table, frame=frame, spellings=spellings, stated_decimal=decimal).numbers(name)
 
 
 def read_doses(table: Table, name: str, notes: list[str]) -> tuple[np.ndarray, np.ndarray | None]:
@@ -82,14 +84,16 @@ def read_groups(table: Table, names: list[str]) -> tuple[np.ndarray, np.ndarray]
         if np.all(values[1:] >= values[:-1]):  # as a screen's table usually is
             new = np.append(True, values[1:] != values[:-1])
             return np.cumsum(new, dtype=np.int32) - 1, values[new]
-    codes, distinct = pd.factorize(cells)
-    labels = np.asarray(distinct)
-    if labels.dtype.kind not in "iu":  # cells that differ only by spaces are one group
-        texts = [cell.strip() if isinstance(cell, str) else label_of(cell) for cell in distinct.tolist()]
-        merged, labels = pd.factorize(np.array([text or None for text in texts], object))
-        codes = np.append(merged, -1)[codes] if len(labels) < len(texts) else codes
+    codes, labels = pd.factorize(cells.array) if cells.dtype.kind in "iu" else labels_of(cells, ("",))
     table.refuse(codes < 0, names[0], cause)
-    return codes.astype(np.int32), labels
+    return codes.astype(np.int32), np.asarray(labels)
+
+
+def refuse_summary_row(table: Table, name: str, curve: np.ndarray, labels: np.ndarray) -> None:
+    """In a long table, a single row is no curve."""
+    if len(labels) > 1 and str(labels[-1]).lower().rstrip(":") in _SUMMARIES:
+        rows = curve == len(labels) - 1
+        table.refuse(rows & (rows.sum() == 1), name, "{} looks like a summary, not a group; start the row with #")
 
 
 def about_the_groups(labels: np.ndarray) -> list[str]:

@@ -13,7 +13,7 @@ from ..data.files import Cells, Wanted, clean_name
 from ..data.source import as_table, open_cells
 from ..data.table import Table
 from ..errors import DataError, InputError, listed
-from .cells import is_dose, read_doses, read_groups, read_responses
+from .cells import is_dose, read_doses, read_groups, read_responses, refuse_summary_row
 from .settings import is_number
 
 _ADVICE = "name the columns of a long table with dose and response"
@@ -73,6 +73,8 @@ def read_long(
     source: Any, columns: Columns, groups: list[str], notes: list[str]
 ) -> tuple[Entries, np.ndarray, Table, Cells]:
     dose, response = clean_name(columns.dose), clean_name(columns.response)
+    if not (dose and response):
+        raise InputError("dose and response must be the names of columns")
     names = {"dose": dose, "response": response, "total": clean_name(columns.total)}
     if len({name.lower() for name in (*names.values(), *groups)}) < 3 + len(groups):
         raise InputError("dose, response, total and group must be different columns")
@@ -81,6 +83,8 @@ def read_long(
     cells, origin = open_cells(source, wanted, columns.sheet)
     table = _table(cells, origin, columns, [dose, response])
     curve, labels = read_groups(table, groups)
+    if groups:
+        refuse_summary_row(table, groups[0], curve, labels)
     total = _totals(table, columns.total if is_number(columns.total) else names["total"] or None)
 
     def refuse(wrong: np.ndarray, role: str, cause: str) -> None:
@@ -110,6 +114,10 @@ def _wide_curves(table: Table, groups: list[str], others: list[str], notes: list
     return curve, labels
 
 
+def _has_numbers(column: pd.Series) -> bool:
+    return bool(column.astype(str).str.fullmatch(r"[-+]?[\d.,]+").any())
+
+
 def _dose_columns(cells: Cells, origin: str, named: set[str], from_file: bool) -> list[int]:
     """Their positions. `named` columns have another use."""
     header = list(cells.frame.columns)
@@ -119,7 +127,9 @@ def _dose_columns(cells: Cells, origin: str, named: set[str], from_file: bool) -
     renamed = [name for name in header if re.fullmatch(r"\d+\.\d+\.\d+|\d.*[^\d.]\.\d+", name)]
     if renamed and not from_file:
         raise DataError(f'{origin}: pandas has renamed a repeated dose to "{renamed[0]}"; give the path of the file')
-    for i in sorted(set(range(at[0], at[-1])) - set(at)):
+    # Beside the doses, a name without a letter, or a spreadsheet's error, is more likely a damaged dose than a remark.
+    beside = [i for i in (at[0] - 1, at[-1] + 1) if 0 < i < len(header) and re.fullmatch(r"[\W\d]*|#.*[!?]", header[i])]
+    for i in sorted({*range(at[0], at[-1]), *(i for i in beside if _has_numbers(cells.frame.iloc[:, i]))} - set(at)):
         if header[i].lower() not in named and cells.frame.iloc[:, i].notna().any():
             raise DataError(f'{origin}: column {i + 1}, "{header[i]}", stands among the doses but is not named as one')
     return at
@@ -136,7 +146,9 @@ def read_wide(
         else set()
     )
     at = _dose_columns(cells, origin, named, isinstance(source, str | os.PathLike))
-    keys = [f"\0{i}" if i in at else name or "curve" * (i == 0) for i, name in enumerate(header)]  # doses may repeat
+    keys = [name or "curve" * (i == 0) for i, name in enumerate(header)]
+    for i in at:
+        keys[i] = f"\0{i}"  # doses may repeat
     table = _table(cells._replace(frame=cells.frame.set_axis(keys, axis=1)), origin, columns, [keys[i] for i in at])
     commas = any(re.match(r"(\d+,\d{1,2}|0,\d+|\d+,\d{4,})(?!\d)", header[i]) for i in at)
     spellings = table.spellings | {keys[i]: header[i] for i in at}

@@ -24,7 +24,7 @@ def correlated_groups(correlated: Any, known: Collection[str], lacks: str) -> li
     """Each block's names and its correlation matrix. `lacks` says what is wrong with a name that is not `known`."""
     if not isinstance(correlated, list | tuple) or any(isinstance(it, str) for it in correlated):
         correlated = [correlated]  # one block, without the outer list
-    groups = []
+    groups, seen = [], set()
     for it in correlated:
         table = dict(it) if isinstance(it, Mapping) else {"parameters": it}
         names, correlation = table.pop("parameters", None), table.pop("correlation", 0.0)
@@ -33,10 +33,11 @@ def correlated_groups(correlated: Any, known: Collection[str], lacks: str) -> li
                 'a correlated block is a list of at least two names, as in [["CL", "V"]], '
                 f"or a table of parameters and correlation; not {it!r}"
             )
+        for name in names:
+            if name not in known:
+                raise ModelError(f'"{name}" is in a correlated block, but {lacks}{suggest(name, known)}')
+            if name in seen:
+                raise ModelError(f"{name} is named twice in the correlated blocks; it can be in only one")
+            seen.add(name)
         groups.append((list(names), _correlations(names, correlation)))
-    for name in (named := [name for names, _ in groups for name in names]):
-        if name not in known:
-            raise ModelError(f'"{name}" is in a correlated block, but {lacks}{suggest(name, known)}')
-        if named.count(name) > 1:
-            raise ModelError(f"{name} is named twice in the correlated blocks; it can be in only one")
     return groups

@@ -11,12 +11,12 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from ..errors import ModelError, listed, suggest
+from ..errors import ModelError, brief, listed, suggest
 from ..expressions import Expression, evaluate, parse
 from .base import Covariates, Dosing, Model, State
 from .parameter import Parameter
 
-MAX_EQUATIONS = 2_000
+MAX_CHARACTERS, MAX_EQUATIONS, MAX_PARAMETERS = 500_000, 2_000, 2_000
 TIME = ("t", "time", "TIME")
 _DOSING = {
     "alag": "lag",
@@ -28,6 +28,7 @@ _DOSING = {
     "tk0": "release",
 }
 _NAME = r"\s*([^\W\d]\w*)\s*"
+_PIECE = re.compile(r""""[^"]*"|'[^']*'|`[^`]*`|#.*|[^"'`#;()]+|.""")  # quoted text and comments are one piece each
 _TARGETS = {
     "d/dt": re.compile(rf"d\s*/\s*dt\s*\({_NAME}\)"),
     "initial": re.compile(rf"{_NAME}\(\s*0\s*\)"),
@@ -52,15 +53,25 @@ class Equations:
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
     """Each statement with its line number. One goes on while a bracket is open, or after an operator."""
-    pending, first = "", 0
+    pending: list[str] = []
+    first, depth, last = 0, 0, ""
     for number, line in enumerate(text.splitlines(), 1):
-        line = re.sub(r"""("[^"]*"|'[^']*')|#.*""", lambda found: found[1] or "", line).strip()
-        pending, first = f"{pending} {line}".strip(), first if pending else number
-        if pending and pending.count("(") <= pending.count(")") and pending[-1] not in "+-*/^=,&|":
-            yield from ((first, part.strip()) for part in pending.split(";") if part.strip())
-            pending = ""
+        for piece in (*_PIECE.findall(line), "\n"):
+            if piece == ";" or (piece == "\n" and depth <= 0 and not last.endswith((*"+-*/^=,&|",))):
+                if pending:
+                    yield first, "".join(pending).strip()
+                pending, depth, last = [], 0, ""
+            elif piece.isspace():
+                pending += [" "] * bool(pending and pending[-1] != " ")
+            elif not piece.startswith("#"):
+                first, depth, last = (
+                    first if pending else number,
+                    depth + (piece == "(") - (piece == ")"),
+                    piece.rstrip(),
+                )
+                pending.append(piece)
     if pending:
-        yield first, pending
+        yield first, "".join(pending).strip()
 
 
 def _parse_statement(statement: str) -> tuple[str, str, Expression]:
@@ -74,10 +85,12 @@ def _parse_statement(statement: str) -> tuple[str, str, Expression]:
 
 @functools.lru_cache(maxsize=256)
 def parse_equations(text: str) -> Equations:
+    if len(text) > MAX_CHARACTERS:
+        raise ModelError(f"the equations have {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
     by_kind: dict[str, dict[str, Expression]] = {kind: {} for kind in _TARGETS}
     places: dict[tuple[str, str], str] = {}
     for number, statement in _statements(text):
-        place = f'equations, line {number}, "{statement if len(statement) < 80 else statement[:77] + "..."}"'
+        place = f'equations, line {number}, "{brief(statement)}"'
         try:
             kind, name, expression = _parse_statement(statement)
         except ModelError as error:
@@ -86,7 +99,7 @@ def parse_equations(text: str) -> Equations:
             raise ModelError(f"{place}: this is set twice; lines come in any order, so each sets a thing once")
         by_kind[kind][name], places[kind, name] = expression, place
         if len(places) > MAX_EQUATIONS:
-            raise ModelError(f"there are more than {MAX_EQUATIONS} equations")
+            raise ModelError(f"there are more than {MAX_EQUATIONS:,} equations")
     if not places:
         raise ModelError("the equations are empty")
 
@@ -98,7 +111,8 @@ def parse_equations(text: str) -> Equations:
         order = tuple(sorter.static_order())
     except graphlib.CycleError as cycle:
         circle = cycle.args[1]
-        raise ModelError(f"{places['definition', circle[0]]}: it depends on itself: {' -> '.join(circle)}") from None
+        way = " -> ".join(circle if len(circle) < 12 else [*circle[:10], "...", circle[-1]])
+        raise ModelError(f"{places['definition', circle[0]]}: it depends on itself: {way}") from None
     solved = set(states)
     for name in order:
         if definitions[name].names & solved:
@@ -110,7 +124,7 @@ def parse_equations(text: str) -> Equations:
             raise ModelError(f"{place}: {name} is the time, and cannot be set")
         if kind == "definition" and name in states:
             raise ModelError(f"{place}: {name} is a state; its initial value is written {name}(0)")
-        if own := expression.columns & (states.keys() | definitions.keys()):
+        if own := [column for column in expression.columns if column in states or column in definitions]:
             raise ModelError(f"{place}: {listed(sorted(own))} is set in the equations, so it is no column of the data")
         if kind not in ("d/dt", "definition"):
             if name not in states:
@@ -182,6 +196,10 @@ def from_equations(text: str, /, **parameters: Any) -> EquationModel:
     >>> float(model.V)
     10.0
     """
+    if not isinstance(text, str):
+        raise ModelError(f"the equations must be text, not a {type(text).__name__}")
+    if len(parameters) > MAX_PARAMETERS:
+        raise ModelError(f"there are {len(parameters):,} parameters; the limit is {MAX_PARAMETERS:,}")
     equations = parse_equations(text)
     defined = equations.by_kind["d/dt"].keys() | equations.by_kind["definition"].keys() | set(TIME)
     free = equations.reads() - defined

@@ -1,5 +1,6 @@
 """Standard models, as pieces of equation text that compose."""
 
+import collections
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -109,8 +110,8 @@ def library_text(names: Sequence[str], given: set[str], drive: str | None = None
     for name in names:
         if name not in PIECES:
             raise ModelError(f'the library has no "{name}"{suggest(name, PIECES)}')
-    roles = [PIECES[name].role for name in names]
-    if twice := [name for name, role in zip(names, roles) if roles.count(role) > 1 and role != "elimination"]:
+    roles = collections.Counter(PIECES[name].role for name in names)
+    if twice := [name for name in names if roles[role := PIECES[name].role] > 1 and role != "elimination"]:
         raise ModelError(f"{listed(twice)} have the same role in a model; choose one, and add the rest as equations")
     if not isinstance(transits, int) or not 1 <= transits <= MAX_TRANSITS:
         raise ModelError(f"transits must be a whole number from 1 to {MAX_TRANSITS}, not {transits!r}")
@@ -168,7 +169,7 @@ def library(
     R(0) = R0
     drive = previous(CONC)
     """
-    defined = set(re.findall(r"(?m)(?:^|;)\s*(\w+)\s*(?:=|<-)", equations))
+    defined = set(re.findall(r"(?m)(?:^|;)[^\S\n]*(\w+)[^\S\n]*(?:=|<-)", equations))
     text = own_text = library_text(
         names, parameters.keys() | defined, "cp" if isinstance(drive, Model) else drive, transits
     )

@@ -31,8 +31,12 @@ def choose_ways(
         exact = Exact(rtol, steps, steps, tuple(sorted(fed)), constant=VARYING not in driven_by)
     elif solver.way == "exact":
         raise ModelError("the exact way needs rates that are linear in the states, and constant between records")
-    fused, stiff = Fused(rtol, steps, steps, *_chains(field, reads)), Stiff(rtol, steps, steps)
-    if named := {"exact": exact, "fused": fused, "stiff": stiff}.get(solver.way):
+
+    def fused() -> Fused:  # on demand, since it takes a pass over the equations for each state
+        return Fused(rtol, steps, steps, *_chains(field, reads))
+
+    stiff = Stiff(rtol, steps, steps)
+    if named := fused() if solver.way == "fused" else {"exact": exact, "stiff": stiff}.get(solver.way):
         return [named]
 
     adjoint = solver.adjoint or (diffrax.RecursiveCheckpointAdjoint() if weights > _MANY_WEIGHTS else None)
@@ -46,7 +50,7 @@ def choose_ways(
         return [exact]
     if not is_elementwise(field) or size > _MOST_FUSED:
         return [_impatient(explicit), implicit]
-    return [_impatient(fused), *[stiff] * (size <= _MOST_STIFF), implicit]
+    return [_impatient(fused()), *[stiff] * (size <= _MOST_STIFF), implicit]
 
 
 def _impatient(way: Way) -> Way:
@@ -60,6 +64,6 @@ def _chains(field: Graph, reads: Sequence[frozenset[Any]]) -> tuple[frozenset[in
     states = field.inputs[1 : 1 + len(reads)]
     linear = [i for i, read in enumerate(reads) if i in read and is_affine(field.computing([field.outputs[i]]), states)]
     found: set[int] = set()
-    while more := {i for i in linear if i not in found and reads[i] <= found | {i}}:
+    while more := {i for i in linear if i not in found and reads[i] - found <= {i}}:
         found |= more
     return frozenset(found), frozenset(i for i in found if is_affine(field, [states[i]]))

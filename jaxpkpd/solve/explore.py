@@ -1,5 +1,6 @@
 """Checking a model against a data set by calling each of its methods once."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,8 +32,10 @@ def explore(skeleton: Skeleton, names: Sequence[str], shapes: Sequence[Any], lay
     dosing: dict[str, set[str]] = {}
     lags: set[int] = set()
 
+    resolved = functools.cache(lambda name, rule: resolve(name, rule, layout, [*names, *states]))
+
     def look_up(name: str, rule: str | None) -> Any:
-        use, column = resolve(name, rule, layout, [*names, *states])
+        use, column = resolved(name, rule)
         uses[use] = None
         return jnp.zeros(()) if use.labels is None else Text(jnp.zeros(()), use.labels, name, column.why_not_numbers)
 

@@ -29,11 +29,12 @@ def plan(parts: Parts, data: Data, solver: Solver | None, can_retry: bool) -> li
     if data.time.ndim != 2:
         raise DataError("stacked data sets need jax.vmap over their first axis")
     parts.check_subjects(len(data))
+    columns = {column.name.lower(): column.name for column in data.layout.columns}
     for name in parts.names:
-        if clash := [column.name for column in data.layout.columns if column.name.lower() == name.lower()]:
+        if clash := columns.get(name.lower()):
             raise DataError(
                 f"{name} is both a parameter and a column of {data.layout.source}; "
-                f'drop the parameter to use the column, or set ignore = ["{clash[0]}"]'
+                f'drop the parameter to use the column, or set ignore = ["{clash}"]'
             )
     kinds = (float if value.dtype.kind == "f" else value.dtype for value in parts.values)
     shapes = tuple(jax.ShapeDtypeStruct(parts.shape(i), kind) for i, kind in enumerate(kinds))
