@@ -49,7 +49,7 @@ def states(count, folder):
     return simulation("\n".join(f"d/dt(x{i}) = {flows[i]} - {flows[i + 1]}" for i in range(count)), TIMES, pk.Dose(100))
 
 
-JOBS = {"records": (records, 100_000), "addl": (addl, 365), "equations": (equations, 30), "states": (states, 10)}
+JOBS = {"records": (records, 100_000), "addl": (addl, 365), "equations": (equations, 20), "states": (states, 10)}
 
 
 def measure(name, size):

@@ -11,6 +11,9 @@ import pytest
 
 import jaxpkpd as pk
 from jaxpkpd.cli import main
+from jaxpkpd.doseresponse.layouts import Columns
+from jaxpkpd.doseresponse.reading import read_experiment
+from jaxpkpd.doseresponse.settings import Settings
 from jaxpkpd.report.csv import write_csv
 
 ROOT = Path(__file__).parents[1]
@@ -155,3 +158,19 @@ def test_names_that_are_equal_as_numbers_stay_apart(tmp_path):
 def test_a_column_of_logarithms_is_not_logged_again(fit):
     with pytest.raises(pk.DataError, match="already_log"):
         fit(CLEAN.replace("dose", "log10_dose"), "log10_dose", "dead", "n")
+
+
+def test_no_dose_is_lost_from_a_header_and_no_total_becomes_a_curve(tmp_path):
+    def read(text, *names):
+        (tmp_path / "assay.csv").write_text(text, "utf-8")
+        return read_experiment(tmp_path / "assay.csv", Columns(*names), Settings())
+
+    assert read("compound;0,5;10;100;1 000\na;9;7;4;2").dose.tolist() == [0.5, 10, 100, 1000]
+    assert read("arm,dose,y\nwild type,1,5\nwild\xa0type,2,7", "dose", "y", None, "arm").labels.tolist() == [
+        "wild type"
+    ]
+    for name in ("", "#REF!", "０．１"):
+        with pytest.raises(pk.DataError, match=r"column 2, .* stands among the doses"):
+            read(f"compound,{name},1,10,100\na,9,7,4,2")
+    with pytest.raises(pk.DataError, match=r"row 4, .* looks like a summary"):
+        read("arm,dose,y\na,1,5\na,2,7\nTotal,3,12", "dose", "y", None, "arm")

@@ -272,6 +272,16 @@ def as_toml(value):
     return repr(value) if isinstance(value, float) else json.dumps(value)
 
 
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [('data =\xa0"a.csv"', "no-break"), ("data = “a.csv”", "straight quotes"), (r'data = "C:\Data"', "path with /")],
+)
+def test_a_config_from_a_word_processor_or_windows_is_told_what_is_wrong(line, hint):
+    Path("config.toml").write_text(f"# a study\n{line}\n", "utf-8")
+    with pytest.raises(pk.InputError, match=f"line 2.*data =.*{hint}"):
+        load(Path("config.toml"))
+
+
 def test_configs():
     examples = [tomllib.loads(path.read_text("utf-8")) for path in sorted(CONFIGS.glob("*.toml"))]
     for name in (example["data"] for example in examples if "data" in example):

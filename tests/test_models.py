@@ -233,3 +233,9 @@ def test_dose_groups_and_residual_error():
     assert stats.kstest(z.ravel(), "norm").pvalue > 0.01
     with pytest.raises(pk.InputError, match="seed"):
         pk.simulate(pk.from_equations(ORAL, ka=1, CL=1), data, observe=observe)
+
+
+def test_quoted_text_neither_ends_nor_continues_a_statement():
+    model = pk.from_equations('a = (arm == "x; (y #1\\n") * `dose #`\nb = 2')
+    data = pk.study([1], groups={"arm": ["x; (y #1\\n", "z"], "dose #": [5, 7]})
+    assert pk.simulate(model, data)["a"].tolist() == [[5], [0]]

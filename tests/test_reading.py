@@ -330,3 +330,25 @@ def test_times_since_the_dose_and_periods_from_several_columns():
     np.testing.assert_allclose(
         pk.simulate(pk.from_equations(MODEL), data)["central"], np.exp(-0.1) * np.array([[1, 2, 2]])
     )
+
+
+def test_a_spreadsheets_error_is_no_comment_and_a_zero_byte_ends_no_cell(tmp_path):
+    for text, message in (("TIME,DV\n1,2\n#REF!,3\n", '"#REF!" is not a number'), ("TIME\n1\x005\n", "zero byte")):
+        with pytest.raises(pk.DataError, match=message):
+            read(tmp_path, text)
+
+
+def test_a_workbooks_text_is_read_like_a_text_files(tmp_path):
+    def from_workbook(*values):
+        pd.DataFrame({"TIME": ["0,5", "1,5"], "DV": values}).to_excel(tmp_path / "study.xlsx", index=False)
+        return pk.read_data(tmp_path / "study.xlsx").observed.value.tolist()
+
+    assert from_workbook(1.255, "2,5") == [[1.255, 2.5]]
+    for cell, message in (("1.250", "has a point"), ("#DIV/0!", "is not a number")):
+        with pytest.raises(pk.DataError, match=f"row 2, column DV: .* {message}"):
+            from_workbook(cell, "2,5")
+
+
+def test_odd_cells_are_text():
+    data = pk.read_data({"ID": ["rat\xa01", "rat 1", 10**30], "TIME": [0, 1, 0], "tags": [[1], {}, "a"]})
+    assert data.ids == ["rat 1", str(10**30)]
