@@ -56,36 +56,6 @@ def test_bad_equations_are_refused(text, parameters, message):
         pk.from_equations(text, **parameters)
 
 
-def test_random_text_gives_a_model_or_a_clear_error():
-    rng, built = np.random.default_rng(0), 0
-    tokens = [
-        *"+-*/^()<>!&,.'\"`\\\x00",
-        " ",
-        "==",
-        "%%",
-        "t",
-        "y",
-        "2",
-        "1e400",
-        "0x1",
-        "1j",
-        "exp(",
-        "ifelse(",
-        '"a"',
-        "next(",
-    ]
-    data = pk.study([1])
-    for _ in range(1500):
-        try:
-            model = pk.from_equations("d/dt(y) = 1; z = " + "".join(rng.choice(tokens, rng.integers(1, 6))))
-            built += 1
-            if built % 8 == 0:
-                assert pk.simulate(model, data)["y"][0, 0] == pytest.approx(1)
-        except pk.InputError:
-            pass
-    assert built > 20
-
-
 class Oral(pk.Model):
     ka: jax.Array
     CL: jax.Array

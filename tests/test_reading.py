@@ -349,6 +349,12 @@ def test_a_workbooks_text_is_read_like_a_text_files(tmp_path):
             from_workbook(cell, "2,5")
 
 
+def test_a_workbook_without_the_header_shows_the_columns_that_it_has(tmp_path):
+    pd.DataFrame({"Subject": [1], "Time (h)": [0]}).to_excel(tmp_path / "study.xlsx", startrow=2, index=False)
+    with pytest.raises(pk.DataError, match=re.escape('sheet "Sheet1" has Subject, Time (h)')):
+        pk.read_data(tmp_path / "study.xlsx")
+
+
 def test_odd_cells_are_text():
     data = pk.read_data({"ID": ["rat\xa01", "rat 1", 10**30], "TIME": [0, 1, 0], "tags": [[1], {}, "a"]})
     assert data.ids == ["rat 1", str(10**30)]

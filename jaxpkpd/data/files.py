@@ -95,9 +95,9 @@ def _score(cells: Sequence[Any], below: Sequence[Any], wanted: Wanted) -> tuple[
     return heads_times, sum(name in wanted.known for name in names)
 
 
-def _no_header(place: object, wanted: Wanted, first: str) -> DataError:
+def _no_header(place: object, wanted: Wanted, found: str) -> DataError:
     sought = wanted.key if wanted.is_value else f'a column named "{wanted.key.upper()}"'
-    return DataError(f"{place}: no header row has {sought} (the table begins {first[:120]!r}); {wanted.advice}")
+    return DataError(f"{place}: no header row has {sought} ({found}); {wanted.advice}")
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -120,7 +120,10 @@ def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str
             if score and (best is None or (*score, line[0] != "#") > best[0]):
                 best = (*score, line[0] != "#"), i, separator, [clean_name(cell) for cell in cells]
     if best is None:
-        raise _no_header(path, wanted, filled[0][1]) if filled else DataError(f"{path}: the file is empty")
+        if not filled:
+            raise DataError(f"{path}: the file is empty")
+        likeliest = max((line for _, line in filled), key=lambda line: (line[0] != "#", any(map(line.count, ",;\t|"))))
+        raise _no_header(path, wanted, f"the table begins {likeliest[:120]!r}")
     return best[1:]
 
 
@@ -208,9 +211,10 @@ def _check_widths(path: Path, body: Iterable[str], separator: str, names: list[s
 
 def _read_workbook(path: Path, content: bytes, wanted: Wanted, sheet: str | None) -> Cells:
     sheets = read_sheets(path, content, sheet)
-    tables, comments = {}, ()
+    tables, comments, fullest = {}, (), {}
     for name, frame in sheets.items():
         top: list[list[Any]] = frame.head(_HEADER_WITHIN).to_numpy().tolist()
+        fullest[name] = max(([*filter(None, map(clean_name, cells))] for cells in top), key=len, default=[])
         scores = [(_score(cells, below, wanted), -i) for i, (cells, below) in enumerate(itertools.pairwise([*top, []]))]
         if candidates := [score for score in scores if score[0]]:
             header = -max(candidates)[1]
@@ -218,7 +222,8 @@ def _read_workbook(path: Path, content: bytes, wanted: Wanted, sheet: str | None
             is_comment = rows.iloc[:, 0].astype(str).str.match(_COMMENT)
             tables[name], comments = rows[~is_comment], tuple(rows.index[is_comment])
     if not tables:
-        raise _no_header(path, wanted, f"with the sheets {listed(sheets)}")
+        found = (f'sheet "{name}" has {listed(names, 12) or "no cells"}' for name, names in fullest.items())
+        raise _no_header(path, wanted, "; ".join(found))
     if len(tables) > 1:
         raise DataError(f'{path}: the sheets {listed(tables)} all hold a table; choose one with sheet = "..."')
     (frame,) = tables.values()

@@ -150,6 +150,8 @@ class Table:
             return 'is ambiguous: set decimal = "," if that is a decimal comma, or remove the thousands separator'
         if BELOW_LIMIT.fullmatch(text):
             return 'needs a limit: write it as "<0.05", or set lloq = 0.05'
+        if text.startswith("<") and _NUMBER.fullmatch(text[1:].strip()):
+            return 'is not a number; only DV can be censored, so name an output as columns = { DV = { cp = "..." } }'
         return 'is not a number; write "." for a missing value'
 
     def _refuse_grouping_points(self, name: str, values: np.ndarray) -> None:
