@@ -151,7 +151,7 @@ class Table:
         if BELOW_LIMIT.fullmatch(text):
             return 'needs a limit: write it as "<0.05", or set lloq = 0.05'
         if text.startswith("<") and _NUMBER.fullmatch(text[1:].strip()):
-            return 'is not a number; only DV can be censored, so name an output as columns = { DV = { cp = "..." } }'
+            return "is not a number; only a PK/PD table's DV can be censored, and columns can name an output as DV"
         return 'is not a number; write "." for a missing value'
 
     def _refuse_grouping_points(self, name: str, values: np.ndarray) -> None:
