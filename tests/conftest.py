@@ -20,8 +20,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     is_controller = config.getoption("numprocesses", None) and not hasattr(config, "workerinput")
-    if not config.getoption("optimised") and not is_controller and jax.__version_info__ < (0, 11):
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false".strip()
+    if not config.getoption("optimised") and not is_controller:
+        flags = [
+            "--xla_cpu_parallel_codegen_split_count=1",
+            "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling",
+        ]
+        flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+        os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 
 @pytest.fixture(autouse=True)

@@ -226,7 +226,6 @@ def test_a_fit_that_starts_stiff_moves_to_the_stiff_way():
     assert fit["k"][0] == pytest.approx(0.05, rel=1e-5)
 
 
-@pytest.mark.optimised
 def test_a_virtual_study_is_recovered_with_honest_intervals():
     """Enough subjects for the driver to regroup the slow ones."""
     model = pk.from_equations(TURNOVER, **{name: pk.Parameter(value, omega=0.3) for name, value in TYPICAL.items()})
@@ -242,7 +241,6 @@ def test_a_virtual_study_is_recovered_with_honest_intervals():
     assert pk.objective(fit.model, data, observe=observe) == pytest.approx(fit.objective.sum(), rel=1e-5)
 
 
-@pytest.mark.optimised
 def test_each_real_warfarin_subject_is_fitted_as_well_as_by_scipy(shared):
     path = shared / "reference/population/warfarin.csv"
     config = load(Path(__file__).parents[1] / "configs/warfarin.toml", path)

@@ -106,7 +106,7 @@ def test_the_l_curve_turns_where_its_curvature_is_greatest():
     assert abs(np.log10(linear(weight="l-curve")["weight(u)"][0] / corner)) < 0.5
 
 
-@pytest.mark.parametrize("sampler", ["hmc", "smmala"])
+@pytest.mark.parametrize("sampler", ["hmc", pytest.param("smmala", marks=pytest.mark.optimised)])
 def test_a_sampled_weight_matches_quadrature(sampler):
     found = linear(uncertainty="mcmc", options={"sampler": sampler, "ess": 2000}, weight="sampled")
     weights = np.geomspace(1e-5, 1e4, 900)
@@ -149,7 +149,7 @@ def test_the_three_methods_agree_with_scipy_on_a_nonlinear_model(bounded):
         for start, end in zip(np.r_[0, records], records):
             rate = u[int(start)]
             solved = integrate.solve_ivp(
-                lambda t, y, rate=rate: rate - 2 * y / (1 + y), (start, end), y[-1:], rtol=1e-10, atol=1e-12
+                lambda t, y, rate=rate: rate - 2 * y / (1 + y), (start, end), y[-1:], "DOP853", rtol=1e-10, atol=1e-12
             )
             y.append(solved.y[0, -1])
         return np.array(y[1:])
@@ -296,17 +296,27 @@ def test_a_log_scale_input_on_a_hundred_intervals_converges_and_mixes():
     assert abs(found.predictions()["residual"]).max() < 3 * SD
 
 
-@pytest.mark.optimised
-def test_the_eflornithine_example_finds_its_bioavailabilities_from_a_short_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(delivery, "use_compile_cache", lambda: None)
-    config, out = tmp_path / "rats.toml", tmp_path / "out"
-    config.write_text(
-        (CONFIGS / "eflornithine.toml").read_text("utf-8") + "[sample]\ndraws = 200\nmax_iterations = 200", "utf-8"
+def test_the_eflornithine_example_finds_its_bioavailabilities_at_the_map():
+    config = load(CONFIGS / "eflornithine.toml")
+    found = pk.estimate_input(
+        config.model(), config.data(), observe=config.observe(), inputs=config.inputs(), uncertainty="none"
     )
-    assert main(["deconvolve", str(config), "--data", str(CONFIGS / "eflornithine.csv"), "--out", str(out)]) == 0
-    rows = pd.read_csv(out / "estimates.csv").query("parameter == 'bioavailability(u)'")
-    assert ((rows["lower"] < [0.3, 0.38]) & (rows["upper"] > [0.3, 0.38])).all() and (rows["se"] < 0.03).all()
-    assert list(pd.read_csv(out / "inputs.csv"))[:6] == ["id", "input", "time", "estimate", "lower", "upper"]
+    np.testing.assert_allclose(found["bioavailability(u)"], [0.3, 0.38], atol=0.03)
+
+
+def test_the_command_writes_a_sampled_input(tmp_path, monkeypatch):
+    monkeypatch.setattr(delivery, "use_compile_cache", lambda: None)
+    pd.DataFrame({"TIME": TIMES, "DV": VALUES}).to_csv(tmp_path / "y.csv", index=False)
+    (tmp_path / "y.toml").write_text(
+        f'data = "y.csv"\n[model]\nequations = "d/dt(y) = u - k * y"\n[parameters]\nk = {{ value = {K}, fixed = true }}\n'
+        f"[observations]\ny = {{ additive = {{ value = {SD}, fixed = true }} }}\n[solver]\nrtol = 1e-8\natol = 1e-10\n"
+        f'[inputs.u]\nscale = "linear"\nprior = "second-derivative"\nweight = {WEIGHT}\nstart = 1.0\n'
+    )
+    assert main(["deconvolve", str(tmp_path / "y.toml"), "--out", str(tmp_path / "out")]) == 0
+    curve = pd.read_csv(tmp_path / "out/inputs.csv")
+    assert list(curve)[:6] == ["id", "input", "time", "estimate", "lower", "upper"]
+    np.testing.assert_allclose(curve["estimate"], SPLINES(curve["time"]) @ gaussian(WEIGHT)[0], atol=0.03)
+    assert pd.read_csv(tmp_path / "out/diagnostics.csv")["rhat"].max() < 1.01
 
 
 def test_the_mouse_example_finds_the_intake_and_a_measured_intake_gives_the_activity():
@@ -318,7 +328,7 @@ def test_the_mouse_example_finds_the_intake_and_a_measured_intake_gives_the_acti
     band = found.inputs(days).query("id == '30 mg/kg'")
     assert np.mean((band["lower"] < truth) & (truth < band["upper"])) > 0.85 and band["estimate"].min() < 8
 
-    weighed = pd.read_csv(CONFIGS / "mice.csv").query("ID == '30 mg/kg'")[["TIME", "DV"]]
+    weighed = pd.read_csv(CONFIGS / "mice.csv").query("ID == '30 mg/kg'")[["TIME", "DV"]].astype(float)
     table = pd.DataFrame({"TIME": days, "eaten": truth}).merge(weighed, how="left")
     text = config.settings["model"]["equations"] + "EI = linear(eaten)"
     model = pk.from_equations(text, K=fixed(2.2), lambda0=fixed(0.25), activity=0.05)

@@ -55,7 +55,9 @@ def worst_error(posterior, subject):
     return max(errors)
 
 
-@pytest.mark.parametrize("sampler", [*kernels.KERNELS, "smc"])
+@pytest.mark.parametrize(
+    "sampler", [pytest.param(it, marks=[pytest.mark.optimised] * (it == "rmhmc")) for it in (*kernels.KERNELS, "smc")]
+)
 def test_each_sampler_matches_a_linear_and_a_skewed_posterior(sampler):
     posterior = both(sampler=sampler, ess=4000)
     assert not posterior.status.any() and max(worst_error(posterior, 0), worst_error(posterior, 1)) < 4
@@ -232,6 +234,7 @@ def test_bands_and_derived_quantities_match_the_linear_model():
     assert len(posterior.predictions()) == 8 and len(posterior.draws_frame()) == 2 * 4 * 2000
 
 
+@pytest.mark.optimised
 def test_the_default_sampler_matches_the_published_reference_posterior(shared):
     folder, prior = shared / "reference/bayes", pk.Parameter(1.0, prior=pk.StudentTPrior(0, 1))
     text = "d/dt(C) = 30 * k_a / 2 * exp(-k_a * t) - V_m / 2 * C / (K_m + C)"

@@ -1,5 +1,7 @@
 """The public functions under jit, vmap, grad, jvp and hessian."""
 
+import dataclasses
+
 import diffrax
 import equinox as eqx
 import jax
@@ -143,14 +145,14 @@ def test_gradients_reach_the_data(way, x64):
 def test_gradients_through_a_steady_state(elimination, solver, x64):
     data = pk.study([1, 7], pk.Dose(100, interval=12, steady_state=True))
 
-    def total(x):
+    def total(x, solver=solver):
         model = pk.from_equations(
             ORAL.replace("CL * cp", elimination) + "; alag(depot) = lag", ka=1.0, CL=x[0], V=10.0, lag=x[1]
         )
         return pk.simulate(model, data, solver=solver)["cp"].sum()
 
-    x = np.array([0.8, 2.0])
-    np.testing.assert_allclose(jax.grad(total)(x), differences(total, x, 1e-4), rtol=1e-5)
+    x, plain = np.array([0.8, 2.0]), dataclasses.replace(solver, adjoint=None)
+    np.testing.assert_allclose(jax.grad(total)(x), differences(lambda x: total(x, plain), x, 1e-4), rtol=1e-5)
 
 
 def test_gradient_of_the_peak(x64):
@@ -212,7 +214,7 @@ def test_gradient_of_a_fit_by_its_data_and_priors(shared_volume, x64):
         return jnp.concatenate([fit["k"], fit["V"], fit.se["k"]])
 
     x = np.array([0, 0, 0.15])
-    np.testing.assert_allclose(jax.jacrev(estimates)(x), differences(estimates, x, 1e-3), rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(jax.jit(jax.jacrev(estimates))(x), differences(estimates, x, 1e-3), rtol=1e-4, atol=1e-6)
 
 
 def test_a_float32_program_gets_float64_answers_and_keeps_its_setting():
