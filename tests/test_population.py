@@ -413,6 +413,8 @@ def test_modes_on_the_kink_of_a_lag_leave_the_objective_repeatable_and_its_gradi
     steps = 1e-3 * np.eye(len(theta := given.solution.theta))
     found, _ = evaluate(given.conditional, theta + np.r_[steps, -steps], Rows.of(np.ones((10, 40))), thorough=True)
     np.testing.assert_allclose(given.solution.gradient, np.subtract(*np.split(found.value, 2)) / 2e-3, 0.01, 0.1)
+    information = np.diagonal(found.fisher, axis1=1, axis2=2)
+    np.testing.assert_allclose(information / np.diagonal(given.solution.information)[None], 1, atol=0.01)
 
 
 def test_a_prior_on_a_parameter_named_like_an_omega_is_kept(monkeypatch):

@@ -186,7 +186,7 @@ def _on_kinks(conditional: Conditional, subjects: np.ndarray, visit: Visit, fact
 
 
 def _conditional(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> tuple[Any, ...]:
-    """The value, its derivatives by the centre and by L, and ∂F/∂u for the SDs."""
+    """The value, its derivatives by the centre and by L; and F with its slopes by the SDs."""
     joint, (visit, g, normal) = visit.joint(), _on_kinks(conditional, subjects, visit, factor)
     z, curvature = visit.z, visit.found.fisher
     if laplace := conditional.population.second_order:
@@ -208,7 +208,7 @@ def _conditional(conditional: Conditional, subjects: np.ndarray, visit: Visit, f
     gain = np.where((rest * r).sum(axis=1) < 1e-3, (rest * (pull + r / 2)).sum(axis=1), 0.0)
     a = g + slopes.by_log_det - times(hessian @ factor, s)
     by_factor = a[:, :, None] * z[:, None] - g[:, :, None] * s[:, None] + curvature @ reach
-    return joint + np.linalg.slogdet(precision)[1] / 2 - gain, a, by_factor, slopes.by_sd
+    return joint + np.linalg.slogdet(precision)[1] / 2 - gain, a, by_factor, visit.found.fisher, slopes.by_sd
 
 
 def _first_order(conditional: Conditional, subjects: np.ndarray, visit: Visit, factor: np.ndarray) -> tuple[Any, ...]:
@@ -223,7 +223,7 @@ def _first_order(conditional: Conditional, subjects: np.ndarray, visit: Visit, f
     # Far from the data the two terms cancel to rounding, which must not pass for a good fit.
     value = np.where(visit.found.value > 1e6, np.maximum(value, 1e-6 * visit.found.value), value)
     by_factor = (g + times(fisher, m))[:, :, None] * z[:, None] + fisher @ reach
-    return value, g + slopes.by_log_det + times(slopes.hessian, m), by_factor, slopes.by_sd
+    return value, g + slopes.by_log_det + times(slopes.hessian, m), by_factor, fisher, slopes.by_sd
 
 
 def find_modes(
@@ -279,9 +279,9 @@ def evaluate(
             slabs.append(Shares(visit, visit.joint(), np.zeros((len(subjects), size))))
             continue
         terms = _first_order if first_order else _conditional
-        value, by_centre, by_factor, slopes = terms(conditional, subjects, visit, factor)
+        value, by_centre, by_factor, fisher, slopes = terms(conditional, subjects, visit, factor)
         slabs.append(Shares(visit, value, np.hstack([by_centre, by_factor[:, cells.rows, cells.columns]])))
-        each = expected_information(population, factor, visit.found.fisher, slopes)
+        each = expected_information(population, factor, fisher, slopes)
         information[slab.group[slab.starts]] += slab.total(each)
     shares = slabs[0] if len(slabs) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *slabs)
     chain, found, starts = population.chain(theta), shares.visit.found, rows.starts
