@@ -121,6 +121,13 @@ def test_every_limit_holds_under_caps_on_memory_and_time(tmp_path, environment):
     assert run.stdout.count("\n") == len(REFUSED) + len(ACCEPTED)
 
 
+def test_a_long_model_is_not_compiled_once_for_each_stage_of_a_step():
+    def way(count):
+        return planned(f"a0 = x; d/dt(x) = -a{count}\n" + lines("a{1} = a{0} / (1 + a{0})\n", count))[0].way.name
+
+    assert (way(100), way(300)) == ("fused", "diffrax")
+
+
 if __name__ == "__main__":
     import resource
 

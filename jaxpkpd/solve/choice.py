@@ -8,6 +8,7 @@ import diffrax
 
 from ..errors import ModelError
 from ..tracing import Graph, has_offset, is_affine, is_elementwise
+from ..tracing.structure import degrees
 from .exact import Exact
 from .fused import Fused, Stiff
 from .general import Diffrax
@@ -15,6 +16,7 @@ from .settings import Solver
 from .way import Way
 
 _MOST_EXACT, _MOST_FUSED, _MOST_STIFF = 10, 40, 16  # states; beyond these, compiling scalar code takes too long
+_MOST_OPERATIONS = 500  # on the states; a fused step has six copies of each, and compile time outgrows their number
 _MANY_WEIGHTS = 32  # numbers in array parameters; beyond this, reverse mode takes over
 TIME, VARYING = "time", "varying"  # what a rate can depend on, beside the states by their numbers
 
@@ -48,7 +50,7 @@ def choose_ways(
         return [explicit, implicit]
     if exact and size <= _MOST_EXACT:
         return [exact]
-    if not is_elementwise(field) or size > _MOST_FUSED:
+    if not is_elementwise(field) or size > _MOST_FUSED or len(degrees(field, states)) - size > _MOST_OPERATIONS:
         return [_impatient(explicit), implicit]
     return [_impatient(fused()), *[stiff] * (size <= _MOST_STIFF), implicit]
 
