@@ -308,7 +308,8 @@ def test_the_command_writes_a_sampled_input(tmp_path, monkeypatch):
     monkeypatch.setattr(delivery, "use_compile_cache", lambda: None)
     pd.DataFrame({"TIME": TIMES, "DV": VALUES}).to_csv(tmp_path / "y.csv", index=False)
     (tmp_path / "y.toml").write_text(
-        f'data = "y.csv"\n[model]\nequations = "d/dt(y) = u - k * y"\n[parameters]\nk = {{ value = {K}, fixed = true }}\n'
+        'data = "y.csv"\n[model]\nequations = "d/dt(y) = u - k * y"\n'
+        f"[parameters]\nk = {{ value = {K}, fixed = true }}\n"
         f"[observations]\ny = {{ additive = {{ value = {SD}, fixed = true }} }}\n[solver]\nrtol = 1e-8\natol = 1e-10\n"
         f'[inputs.u]\nscale = "linear"\nprior = "second-derivative"\nweight = {WEIGHT}\nstart = 1.0\n'
     )

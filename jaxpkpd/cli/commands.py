@@ -17,7 +17,6 @@ from ..model.parameter import take_apart
 from ..status import failed
 from .delivery import Outcome, deliver
 
-_HIERARCHY = ("correlated", "occasion", "omega_occasion", "correlated_occasion", "fixed", "starts", "priors")
 _MOST_DRAWS_UNASKED = 2_000_000  # numbers, or about 40 MB
 
 
@@ -68,9 +67,10 @@ def _sample(config: Config, cores: int | None) -> Outcome:
 
     options = {key: value for key, value in config.fit_options().items() if key in ("method", "starts", "optimiser")}
     if _is_population(config):
+        from ..population.settings import HIERARCHY
         from .population import options_of
 
-        options = {key: value for key, value in options_of(config).items() if key in _HIERARCHY}
+        options = {key: value for key, value in options_of(config).items() if key in HIERARCHY}
         options["method"] = "population"
     options |= config.settings.get("sample", {})
     model, observe, save = config.model(), config.observe(), options.pop("save_draws", None)

@@ -249,6 +249,7 @@ def sample_curves(analysis: Analysis, priors: Mapping[str, Prior], sampling: Sam
     )
     notices = [tempered] if (_heterogeneity(analysis) > 1).any() else []
     described = {"ids": analysis.ids, "status": found.status.repeat(layout.subjects), "notices": notices}
+    described["unit"] = "curve"
     return posterior_of(
         found, layout, sampling, Entries(tuple((name, ()) for name in names)), way="closed form", **described
     )

@@ -161,7 +161,7 @@ def compare(**fits: Any) -> pd.DataFrame:
 
     Each is tested against the one with the next fewest parameters. The test holds only if that one is a special
     case of it and neither has priors; it is conservative if the special case lies on a bound. Population fits
-    must all be by one method.
+    must all be by one method. A fit that did not converge gets no test.
     """
     if len(fits) < 2:
         raise InputError("compare needs at least two fits, by name: compare(simple=a, full=b)")
@@ -181,5 +181,6 @@ def compare(**fits: Any) -> pd.DataFrame:
     table = pd.DataFrame({name: fit.totals() for name, fit in fits.items()}).T.sort_values("parameters", kind="stable")
     table = table.astype({"parameters": int, "observations": int})
     df = table["parameters"].diff().where(lambda it: it > 0)
-    statistic = (2 * table["log_likelihood"].diff()).where(df.notna())
-    return table.assign(statistic=statistic, df=df, p=special.chdtrc(df, statistic.clip(lower=0)))
+    sound = pd.Series({name: not np.any(fit.status == Status.NOT_CONVERGED) for name, fit in fits.items()})[table.index]
+    statistic = (2 * table["log_likelihood"].diff()).where(df.notna() & sound & sound.shift(fill_value=True))
+    return table.assign(converged=sound, statistic=statistic, df=df, p=special.chdtrc(df, statistic.clip(lower=0)))

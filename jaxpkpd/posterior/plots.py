@@ -149,10 +149,10 @@ def chain_sections(posterior: Posterior) -> list[Section]:
         return []
     ess = np.nan_to_num(posterior.mixing[..., 0], nan=np.inf).min(axis=1)
     worst = int(np.nanargmin(np.where(failed(posterior.status), np.nan, np.minimum(ess, 1e300))))
-    whose = f" These are of subject {posterior.ids[worst]}, whose ESS is least." * (
+    whose = f" These are of {posterior.unit} {posterior.ids[worst]}, whose ESS is least." * (
         len(ess) > 1 and not posterior.common.all()
     )
-    lines = f" There is a line for each subject, up to {_MOST_DENSITIES}." * bool(whose)
+    lines = f" There is a line for each {posterior.unit}, up to {_MOST_DENSITIES}." * bool(whose)
     pairs = "The parameters that go together most, with their rank correlation. A ring marks a divergent transition."
     return [
         Section(

@@ -53,6 +53,7 @@ class Posterior(Summarised):
     way: str
     notices: Sequence[str]
     predictive: Any  # a `Predictive`, if there are curves to draw
+    unit: str  # what an ID names
 
     @property
     def draws(self) -> dict[str, np.ndarray]:
@@ -176,20 +177,20 @@ class Posterior(Summarised):
     @functools.cached_property
     def warnings(self) -> list[str]:
         """What is wrong with the draws, in words, and what to do next."""
-        found = [*self.notices, *describe_statuses(self.status, self.ids)]
+        found = [*self.notices, *describe_statuses(self.status, self.ids, unit=self.unit)]
         if self.joint and self.groups.status[0] != Status.OK and not failed(self.groups.status[0]):
             found = [*self.notices, *describe_statuses(self.groups.status, np.array([""]))]
         vague = np.where(self.entry_status == Status.MOSTLY_DEFAULT_PRIOR, self.entry_status, Status.OK)
         for label, common, codes in zip(self.entries.labels(), self.common, vague.T):
             found += describe_statuses(
-                *((codes.max(keepdims=True), np.array([""])) if common else (codes, self.ids)), label
+                *((codes.max(keepdims=True), np.array([""])) if common else (codes, self.ids)), label, self.unit
             )
         return found
 
     def heading(self) -> str:
         settings, figures, sound = self.settings, self.groups.figures, ~failed(self.status)
         parts = [
-            f"{np.count_nonzero(sound):,} of {len(sound):,} subjects",
+            f"{np.count_nonzero(sound):,} of {len(sound):,} {self.unit}s",
             f"{settings.chains} × {settings.draws:,} draws",
         ]
         if settings.sampler in KERNELS and sound.any():
@@ -238,6 +239,7 @@ def posterior_of(
     way: str,
     notices: Sequence[str] = (),
     predictive: Any = None,
+    unit: str = "subject",
 ) -> Posterior:
     """`found.values` holds each subject's `entries` in turn. The first of those are the ones that `defaulted` marks."""
     groups, chains, draws, _ = found.values.shape
@@ -272,6 +274,7 @@ def posterior_of(
         way,
         notices,
         predictive,
+        unit,
     )
     if mostly_default:
         vague = mostly_default(*(posterior._summary[it][:, :size] for it in ("lower", "upper")))

@@ -31,16 +31,16 @@ def messages(codes: Any) -> np.ndarray:
     return np.array([status.message for status in Status], object)[np.asarray(codes)]
 
 
-def name_subjects(ids: np.ndarray) -> str:
-    return f"subject{'s' * (len(ids) > 1)} {listed(ids)}" if ids[0] else ""
+def name_subjects(ids: np.ndarray, unit: str = "subject") -> str:
+    return f"{unit}{'s' * (len(ids) > 1)} {listed(ids)}" if ids[0] else ""
 
 
-def describe_statuses(codes: Any, ids: np.ndarray, about: str = "") -> list[str]:
+def describe_statuses(codes: Any, ids: np.ndarray, about: str = "", unit: str = "subject") -> list[str]:
     """One sentence for each thing that went wrong, naming the subjects. An empty ID stands for all of them."""
     require_one_data_set(ids)
     codes, sentences = np.asarray(codes), []
     for code in np.unique(codes[codes != Status.OK]):
-        place = ", ".join(filter(None, (about, name_subjects(ids[codes == code]))))
+        place = ", ".join(filter(None, (about, name_subjects(ids[codes == code], unit))))
         sentences.append(f"{place}: {Status(code).message}" if place else Status(code).message)
     return sentences
 
