@@ -25,7 +25,7 @@ _IN_THOUSANDS = {  # by decimal mark: 1,234.5 and 1.234,5, or with spaces
 
 def label_of(cell: Any) -> str:
     """A cell as text. A whole number is `2`, also where pandas has made it `2.0`."""
-    if isinstance(cell, float | np.floating) and cell.is_integer():
+    if type(cell) is not str and isinstance(cell, float | np.floating) and cell.is_integer():
         return str(int(cell))
     return str(cell).strip().replace("\xa0", " ")  # a no-break space looks like any other
 
