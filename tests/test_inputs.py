@@ -296,10 +296,10 @@ def test_a_log_scale_input_on_a_hundred_intervals_converges_and_mixes():
     assert abs(found.predictions()["residual"]).max() < 3 * SD
 
 
-def test_the_eflornithine_example_finds_its_bioavailabilities_at_the_map():
-    config = load(CONFIGS / "eflornithine.toml")
+def test_the_eflornithine_example_finds_its_bioavailabilities_under_the_papers_prior():
+    config, inputs = load(CONFIGS / "eflornithine.toml"), {"u": pk.Input(dose="dose_mg", prior="second-derivative")}
     found = pk.estimate_input(
-        config.model(), config.data(), observe=config.observe(), inputs=config.inputs(), uncertainty="none"
+        config.model(), config.data(), observe=config.observe(), inputs=inputs, uncertainty="none"
     )
     np.testing.assert_allclose(found["bioavailability(u)"], [0.3, 0.38], atol=0.03)
 
