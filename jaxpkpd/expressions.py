@@ -121,6 +121,8 @@ def _check(node: ast.expr, names: set[str], columns: set[str], depth: int) -> No
             names.add(name)
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() | ast.Not()):
             operands = [node.operand]
+        case ast.BinOp(op=ast.Mod(), left=ast.BinOp(op=ast.Mult() | ast.Div())) if _lacks_brackets(node):
+            raise ModelError("R and C read a * b %% c differently; write (a * b) %% c or a * (b %% c)")
         case ast.BinOp() if type(node.op) in (*_ARITHMETIC, ast.Pow):
             operands = [node.left, node.right]
         case ast.BoolOp():
@@ -146,6 +148,10 @@ def _check(node: ast.expr, names: set[str], columns: set[str], depth: int) -> No
             raise ModelError("only numbers, names, arithmetic, comparisons and the listed functions are allowed")
     for operand in operands:
         _check(operand, names, columns, depth + 1)
+
+
+def _lacks_brackets(node: ast.BinOp) -> bool:
+    return node.left.col_offset == node.col_offset
 
 
 def _is_text(*nodes: ast.expr) -> bool:

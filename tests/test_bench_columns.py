@@ -29,6 +29,7 @@ def test_a_column_for_each_output_reads_as_the_long_table_does():
         (WIDE | {"AMT": [5, 0, 0, 0]}, COLUMNS, "with a column AMT"),
         (WIDE, COLUMNS | {"DV": {"cp": "Drugs"}}, 'no column "Drugs"'),
         (WIDE, COLUMNS | {"DV": {}}, "one for each output"),
+        (WIDE, COLUMNS | {"IDD": "h"}, 'did you mean "ID"'),
     ],
 )
 def test_what_cannot_be_stacked_is_refused(table, columns, message):

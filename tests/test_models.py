@@ -30,6 +30,7 @@ def test_spellings_and_functions():
         ("", {}, "empty"),
         ("a = 1\nb = (2 *", {}, "line 2.*not a complete expression"),
         ("a = b; b = a", {}, "depends on itself"),
+        ("a = 2 * t %% 24", {}, "R and C read"),
         ("a = 1; a = 2", {}, "set twice"),
         ("a = epx(1)", {}, 'did you mean "exp"'),
         ("a = exp(1, 2)", {}, "takes 1"),

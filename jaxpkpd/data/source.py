@@ -1,6 +1,7 @@
 """A file or a DataFrame as a `Table` under the reserved column names."""
 
 import dataclasses
+import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -54,6 +55,8 @@ def load_table(
     outputs = given.pop("DV") if isinstance(given.get("DV"), Mapping) else None
     renamed = {key: list(own) if isinstance(own, list | tuple) else [own] for key, own in given.items()}
     for key, own in renamed.items():
+        if key not in RESERVED and (meant := _misspelt(key.upper())):  # its column would lose its meaning unnoticed
+            raise DataError(f'columns: did you mean "{meant}" by "{key}"? If not, choose a name less like it')
         if not own or not all(isinstance(name, str) and name.strip() for name in own) or (len(own) > 1 and key != "ID"):
             raise DataError(f"columns: {key} needs the name of one column; only ID can be made of several")
     lowered = {key: [clean_name(name).lower() for name in renamed.get(key, [key])] for key in (*RESERVED, *renamed)}
@@ -71,6 +74,11 @@ def load_table(
     spellings = {name: spelled for name, spelled in spellings.items() if name not in lost}
     table = Table(frame[list(spellings)], spellings, origin, cells.separator, decimal)
     return table if outputs is None else _stacked(table, outputs)
+
+
+def _misspelt(name: str) -> str | None:
+    swapped = (it for it in RESERVED if sorted(it) == sorted(name))
+    return next(swapped, None) or next(iter(difflib.get_close_matches(name, RESERVED, 1, 0.8)), None)
 
 
 def _stacked(table: Table, outputs: Any) -> Table:
