@@ -60,6 +60,30 @@ def test_the_warfarin_example_runs_in_a_fresh_process_and_fills_a_private_cache(
     assert any((tmp_path / "jaxpkpd").iterdir()) and (tmp_path / "jaxpkpd").stat().st_mode & 0o077 == 0
 
 
+def test_a_later_run_traces_nothing_unless_the_equations_change_or_the_cache_is_damaged(tmp_path, environment):
+    code = """
+import sys, numpy as np
+from jaxpkpd import cli, tracing
+from jaxpkpd.batch.nested import map_chunks
+assert cli.main(["simulate", "study.toml", "--out", "out"]) == 0
+assert map_chunks(tracing.cholesky, np.full((1, 1, 1), 4.0), cores=1).item() == 2
+"""
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    environment |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+
+    def run(config):
+        Path("study.toml").write_text(config)
+        log = subprocess.run([sys.executable, "-c", code], env=environment, check=True, capture_output=True).stderr
+        return log.count(b"Compiling jit(once"), read("out/predictions.csv")["CL"][0]
+
+    assert run(CONFIG) == (2, 1.0)
+    assert run(CONFIG.replace("0.02", "0.04")) == (0, 2.0)
+    for entry in (tmp_path / "jaxpkpd").glob("jaxpkpd-*"):
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert run(CONFIG) == (2, 1.0)
+    assert run(CONFIG.replace("* WT", "* WT * 3")) == (1, 3.0)
+
+
 def test_help_does_not_import_jax():
     code = "import sys, jaxpkpd.cli; jaxpkpd.cli.main(['example']); assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])

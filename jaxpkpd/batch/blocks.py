@@ -40,7 +40,7 @@ def _compile(task: Task, place: Place, lanes: int, specs: tuple[Any, ...]) -> An
         empty = jax.tree.map(lambda it: jnp.zeros((size, *it.shape[1:]), it.dtype), kernel.eval_shape(*arguments(0)))
         return jax.lax.fori_loop(np.uint32(0), chunks, fill, empty)
 
-    return place.compile(run, [((), np.uint32), *specs], [False, *task.mapped])
+    return place.compile(run, [((), np.uint32), *specs], [False, *task.mapped], ("block", task, lanes))
 
 
 def _groups(count: int, paddings: Sequence[Padded | None]) -> list[np.ndarray | None]:

@@ -23,7 +23,7 @@ from .traced import run_traced
 
 @functools.lru_cache(maxsize=64)
 def _compiled(task: Task, place: Place, specs: tuple[Any, ...]) -> Any:
-    return place.compile(safe_vmap(task, task.mapped), specs, task.mapped)
+    return place.compile(safe_vmap(task, task.mapped), specs, task.mapped, ("chunk", task))
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..errors import InputError
+from .cache import kept
 from .running import current
 
 # Rows. A smaller batch takes less time on a CPU than a GPU takes to launch its steps, or a kernel to compile.
@@ -74,8 +75,8 @@ class Place:
     def _sharding(self, is_split: bool) -> NamedSharding:
         return NamedSharding(Mesh(self.devices, ("rows",)), _ROWS if is_split else PartitionSpec())
 
-    def compile(self, function: Callable[..., Any], specs: Sequence[Any], split: Sequence[bool]) -> Any:
-        """`function` takes one device's arrays, of these shapes and types.
+    def compile(self, function: Callable[..., Any], specs: Sequence[Any], split: Sequence[bool], about: Any) -> Any:
+        """`function` takes one device's arrays, of these shapes and types, and is settled by `about`.
 
         The compiled code takes the rows of all devices in each `split` argument, and gives those of each result.
         """
@@ -90,7 +91,9 @@ class Place:
             mesh, in_specs = shardings[0].mesh, tuple(it.spec for it in shardings)
             function = jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=_ROWS, check_vma=False)
         with self.active():
-            return jax.jit(function, **options).trace(*arguments).lower().compile()  # type: ignore[call-overload]
+            if count > 1 or self.is_wide:
+                return jax.jit(function, **options).trace(*arguments).lower().compile()
+            return kept(function, arguments, about, self.devices[0])
 
     def hold(self, arrays: Any) -> Any:
         """A copy on each device."""

@@ -4,6 +4,7 @@ Their arrays are padded and handed to the device once. A call then names a subje
 rows can read one subject's records without a copy of them, and costs a tenth of what `Driver.map` does.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -26,7 +27,9 @@ _LEAST_SUBJECTS = 64  # studies up to this size share compiled code
 _WORTH_A_THREAD = 1e-3  # seconds
 
 
-class _Packing(NamedTuple):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Packing:
     """A pytree of arrays as the columns of one matrix. Each array that crosses to the device has a cost of its own."""
 
     structure: Any
@@ -63,7 +66,7 @@ class _Held(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def _compile(function: Callable[..., Any], held: _Held, inputs: _Packing, room: int) -> tuple[Any, _Packing]:
-    (structure, mapped, specs, place), outputs = held, []
+    structure, mapped, specs, place = held
     lanes = room if place.is_wide else LANES
 
     def one(option: Any, args: Any, *own: Any) -> Any:
@@ -81,11 +84,12 @@ def _compile(function: Callable[..., Any], held: _Held, inputs: _Packing, room: 
             return jax.lax.dynamic_update_slice_in_dim(results, found, i * lanes, 0)
 
         kernel = jax.jit(one_kernel(safe_vmap(one, (False, True, *mapped))))
-        outputs.append(_Packing.of(*jax.tree.flatten(kernel.eval_shape(*chunk(0)))))
-        return jax.lax.fori_loop(np.uint32(0), orders[0], fill, jnp.zeros((room, outputs[0].width)))
+        outputs = _Packing.of(*jax.tree.flatten(kernel.eval_shape(*chunk(0))))
+        return jax.lax.fori_loop(np.uint32(0), orders[0], fill, jnp.zeros((room, outputs.width))), outputs
 
     given = ((2,), np.uint32), ((room, 1 + inputs.width), np.float64), *specs
-    return place.compile(run, given, [False, True, *[False] * len(specs)]), outputs[0]
+    compiled = place.compile(run, given, [False, True, *[False] * len(specs)], (function, structure, mapped, inputs))
+    return compiled, compiled.out_info[1]
 
 
 class _OnDevices:
@@ -118,7 +122,7 @@ class _OnDevices:
             block, chunks = np.empty((room * devices, rows.shape[1])), -(-min(size, room) // lanes)
             block[:size] = rows[first : first + size]
             block[size : None if devices > 1 else chunks * lanes] = block[size - 1]  # so that spare lanes cannot lag
-            found = compiled(np.array([chunks, option], np.uint32), block, *self.arrays)
+            found, _ = compiled(np.array([chunks, option], np.uint32), block, *self.arrays)
             results[first : first + size] = np.asarray(found)[:size]
             return (time.perf_counter() - began) / size
 

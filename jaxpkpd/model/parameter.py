@@ -92,18 +92,17 @@ def per_subject(values: Any, **settings: Any) -> Parameter:
 
 
 @jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
 class _Settings:
     """A module's `Parameter`s by the path to their values. As a pytree it has no leaves."""
 
-    def __init__(self, entries: Sequence[tuple[str, str, Parameter]] = ()) -> None:
-        self.entries = entries  # (path, name, parameter)
-        self.key = tuple((path, _fingerprint(parameter)) for path, _, parameter in entries)
+    entries: Sequence[tuple[str, str, Parameter]] = dataclasses.field(
+        default=(), compare=False
+    )  # path, name, parameter
+    key: tuple[Any, ...] = dataclasses.field(init=False)
 
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Settings) and self.key == other.key
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", tuple((path, _fingerprint(parameter)) for path, _, parameter in self.entries))
 
 
 def _fingerprint(parameter: Parameter) -> tuple[Any, ...]:
