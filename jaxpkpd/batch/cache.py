@@ -89,10 +89,10 @@ def kept(function: Callable[..., Any], arguments: Sequence[Any], about: Any, dev
     if (path := _path((about, device.id, [(it.shape, it.dtype) for it in arguments]))) is None:
         return jax.jit(function).trace(*arguments).lower().compile()
     with contextlib.suppress(OSError, zlib.error):  # absent or damaged
-        code, uses_lapack = pickle.loads(zlib.decompress(path.read_bytes()))
+        (code, inputs, outputs), uses_lapack = pickle.loads(zlib.decompress(path.read_bytes()))
         if uses_lapack:  # JAX loads that library only when it lowers a call to it
             jax.jit(jax.numpy.linalg.cholesky).lower(np.eye(1))
-        return serialize_executable.deserialize_and_load(*code, backend=device.client, execution_devices=[device])
+        return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
 
     def unseen(*args: Any) -> Any:
         return function(*args)

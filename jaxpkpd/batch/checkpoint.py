@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..storage import DRAFT, drafted
 from .task import flatten
 
-FORMAT = 1
+FORMAT = 1  # a part is stored as its arrays in order, so a change to the fields of its result changes the format
 _MARK = "jaxpkpd checkpoint"
 _ENTRY = re.compile(r"[0-9a-f]{64}\.npz")
 _EVERY = 5.0  # seconds

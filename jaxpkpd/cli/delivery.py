@@ -40,7 +40,7 @@ def deliver(analyse: Callable[[], Outcome], settings: Any, data: Path | None, ar
     require_room(out)  # refuse before the work, not after it
     use_compile_cache()
     # A new result folder appears only when all is done, so until then the checkpoint lies beside its place.
-    checkpoint = out / "checkpoint" if out.is_dir() else out.with_name(f"{out.name}.checkpoint")
+    checkpoint = out / "run.checkpoint" if out.is_dir() else out.with_name(f"{out.name}.checkpoint")
     if checkpoint.exists():
         print(f"Going on from {checkpoint}, as far as it is of this same analysis", file=sys.stderr)
     try:
