@@ -73,7 +73,7 @@ def test_a_model_that_the_kernel_cannot_take_runs_by_xla_and_says_so():
     assert "kernel" not in found.way and found["y"][0, 0] == pytest.approx(np.pi / 4)
 
 
-FUNCTIONS = ["floor", "ceil", "sqrt", "log1p", "expm1", "isfinite", "tanh", "sign", "round"]
+FUNCTIONS = ["floor", "ceil", "sqrt", "log1p", "expm1", "isfinite", "tanh", "sign", "round", "sin", "cos", "exp2"]
 
 
 def arithmetic(x, xp=jnp):

@@ -122,8 +122,12 @@ def test_small_jobs_stay_on_the_cpu_and_only_large_ones_on_a_recent_card_get_the
 
 def test_large_matrices_on_every_core_do_not_hang():
     """Batched, these would each wait for XLA's threads, on one of those threads."""
-    matrices = np.random.default_rng(0).standard_normal((512, 60, 60)) + 20 * np.eye(60)
-    np.testing.assert_allclose(map_chunks(jax.numpy.linalg.inv, matrices, cores=8), np.linalg.inv(matrices), atol=1e-12)
+
+    def inverse(matrix):
+        return jax.lax.fori_loop(0, 9, lambda _, it: jax.numpy.linalg.inv(it), matrix)
+
+    matrices = np.random.default_rng(0).standard_normal((256, 60, 60)) + 20 * np.eye(60)
+    np.testing.assert_allclose(map_chunks(inverse, matrices, cores=8), np.linalg.inv(matrices), atol=1e-12)
 
 
 @pytest.mark.parametrize(
