@@ -141,6 +141,8 @@ if __name__ == "__main__":
     parser.add_argument("--no-peer", dest="peer", action="store_false")
     options = parser.parse_intermixed_args()
     jax.config.update("jax_enable_x64", True)
-    if options.job == "speed":  # before JAX starts its threads
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    if options.job == "speed":  # an import has already started JAX's threads
+        core = {max(os.sched_getaffinity(0))}
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), core)
     sys.exit(bool(globals()[options.job](options)))
