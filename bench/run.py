@@ -3,6 +3,7 @@
     python bench/run.py [JOB ...]
 
 Each job runs in a process of its own, on one core unless it says otherwise. The exit status is 1 if any disagree.
+"The sketch" is a hand-written JAX program for W1 and W2 alone, which is not part of this project.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-JOBS = ("W1", "W2", "cores", "command", "week", "steady", "tmdd", "friberg", "ragged", "reading", "memory")
+JOBS = ("W1", "W2", "cores", "week", "steady", "tmdd", "friberg", "ragged", "reading", "memory")
 
 
 def show(name, rate, ours, timing, difference, limit):
@@ -146,25 +147,6 @@ def cores(options):
     return True
 
 
-def command(options):
-    real = options.sketch.parents[1] / "reference/population/warfarin.csv"
-    with tempfile.TemporaryDirectory() as folder:
-        line = [sys.executable, "-m", "jaxpkpd", "fit", ROOT / "configs/warfarin.toml", "--out", f"{folder}/out"]
-        seconds = []
-        for _ in range(4):
-            start = time.perf_counter()
-            subprocess.run(
-                line + ["--data", real] * real.exists(),
-                check=True,
-                capture_output=True,
-                env=os.environ | {"XDG_CACHE_HOME": folder},
-            )
-            seconds.append(time.perf_counter() - start)
-    kind, cold, warm = "real" if real.exists() else "simulated", seconds[0], min(seconds[1:])
-    print(f"command: the {kind} warfarin fit takes {cold:.1f} s with an empty cache, {warm:.1f} s with a full one")
-    return True
-
-
 def reading(options):
     import numpy as np
     import pandas as pd
@@ -224,9 +206,9 @@ def main():
         ]
         return any(codes)
     (job,) = options.jobs
-    if job not in ("cores", "command"):  # before JAX starts its threads
+    if job != "cores":  # before JAX starts its threads
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    special = {"W2": fits, "cores": cores, "command": command, "reading": reading, "memory": memory}
+    special = {"W2": fits, "cores": cores, "reading": reading, "memory": memory}
     return not (special[job](options) if job in special else simulation(job, options))
 
 
