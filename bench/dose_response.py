@@ -149,18 +149,6 @@ def run_command(folder, *arguments):
     return time.perf_counter() - start
 
 
-def command(_):
-    with tempfile.TemporaryDirectory() as folder:
-        for name, table, more in (
-            ("quantal", quantal_screen(1), ["--total", "n"]),
-            ("continuous", continuous_screen(1), []),
-        ):
-            table.to_csv(path := Path(folder) / "table.csv", index=False)
-            cold, warm = (run_command(folder, path, "--dose", "dose", "--response", "y", *more) for _ in range(2))
-            print(f"The command on one {name} assay: {cold:.1f} s with an empty cache, {warm:.1f} s with a full one")
-    return True
-
-
 def million(_):
     from jaxpkpd.report.csv import write_csv
 
@@ -206,7 +194,7 @@ def coverage(_):
     return True
 
 
-JOBS = {job.__name__: job for job in (continuous, quantal, screen, command, million, coverage)}
+JOBS = {job.__name__: job for job in (continuous, quantal, screen, million, coverage)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
