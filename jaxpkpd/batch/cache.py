@@ -31,7 +31,7 @@ from ..storage import drafted
 _PLAIN = (type(None), bool, int, float, str, bytes, range, enum.Enum, np.dtype, np.generic)
 _LIBRARIES = ("jax", "jaxlib", "numpy", "equinox", "diffrax", "optax", "blackjax")
 # As they are on import: an upgrade under a running program must not pass for the code that it runs.
-_SOURCE = sorted((str(it), it.stat().st_mtime_ns) for it in Path(__file__).parents[1].rglob("*.py"))
+_SOURCE = sorted((str(it), it.stat().st_mtime_ns, it.stat().st_size) for it in Path(__file__).parents[1].rglob("*.py"))
 
 
 class _Foreign(Exception):

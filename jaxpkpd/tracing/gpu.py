@@ -41,7 +41,11 @@ def gpu_kernel(function: Callable[..., Any], mapped: Sequence[bool], interpret: 
             from jax.experimental.pallas import mosaic_gpu  # slow to import
 
             body = functools.partial(_body, graph, lambda: jax.lax.axis_index("block"))
-            launch = mosaic_gpu.kernel(body, out_type=found, grid=(blocks,), grid_names=("block",))
+            # The other semantics infers a layout for each operation, which takes minutes here; all have the same.
+            params = mosaic_gpu.CompilerParams(lowering_semantics=mosaic_gpu.LoweringSemantics.Lane)
+            launch = mosaic_gpu.kernel(
+                body, out_type=found, compiler_params=params, grid=(blocks,), grid_names=("block",)
+            )
         return structure.unflatten(map(_from_rows, jnp.split(launch(given)[:, :count], ends), avals))
 
     return run
