@@ -132,11 +132,38 @@ def test_the_bootstrap_has_the_estimators_own_spread():
 
 
 @pytest.mark.optimised
-def test_a_sampler_rejects_negative_inputs():
-    assert linear().inputs()["lower"].min() < -0.1
-    found = linear(uncertainty="mcmc", lower=0.0)
+def test_a_bounded_input_has_the_truncated_normal_posterior():
+    """A cubic is bounded by its Bernstein values: its ends, and a third of the way along its tangents there."""
+    edges, (mean, covariance, *_) = np.r_[0, TIMES], gaussian(WEIGHT)
+    third = np.diff(edges)[:, None] / 3
+    tangents = SPLINES(edges[:-1]) + third * SPLINES(edges[:-1], 1), SPLINES(edges[1:]) - third * SPLINES(edges[1:], 1)
+    drawn = np.random.default_rng(0).multivariate_normal(mean, covariance, 400_000)
+    values = drawn @ np.vstack([SPLINES(edges), *tangents]).T
+    above, below = values.min(axis=1) > -0.1, values.max(axis=1) < 1.55
+    assert above.mean() < 0.2 and below.mean() < 0.5  # both bounds matter
+    expected = drawn[above & below] @ SPLINES(edges).T
+
+    found = linear(uncertainty="mcmc", lower=-0.1, upper=1.55, options={"ess": 3000})
+    ours = found.quantities.values(0, 0, found.cloud.points[0], edges / 8)
+    assert np.all(abs(ours.mean(axis=0) - expected.mean(axis=0)) < 0.08 * expected.std(axis=0))
+    np.testing.assert_allclose(ours.std(axis=0), expected.std(axis=0), rtol=0.07)
     lowest = found.quantities.values(0, 0, found.cloud.points[0], np.linspace(0, 1, 400)).min()
-    assert lowest > -1e-6 and not found.status.any() and found.posterior.runs()["failed_solves"][0] == 0
+    assert lowest > -0.1 and not found.status.any() and found.posterior.runs()["failed_solves"][0] == 0
+
+
+@pytest.mark.optimised
+def test_chains_that_begin_beyond_a_states_bound_start_again():
+    found = linear(uncertainty="mcmc", lower=0.0, weight="sampled", options={"bounds": {"y": (None, 1.25)}})
+    assert not found.status.any() and 1.2 < found.predictions()["predicted"].max() < 1.25
+
+
+def test_a_stiff_models_input_is_found_in_any_unit():
+    model = pk.from_equations("d/dt(a) = u - 1e6 * (a - b) - a; d/dt(b) = 1e6 * (a - b)")
+    for unit in (1.0, 1e8):  # a and b move as one, so a constant input of 2 gives these
+        data = pk.read_data({"TIME": TIMES, "DV": 2 * unit * (1 - np.exp(-TIMES / 2))})
+        observe = {"b": pk.Normal(additive=fixed(0.02 * unit))}
+        found = pk.estimate_input(model, data, observe=observe, inputs={"u": pk.Input()}, uncertainty="none")
+        np.testing.assert_allclose(found["total(u)"], 16 * unit, rtol=1e-3)
 
 
 @pytest.mark.parametrize("bounded", [False, True])
@@ -296,11 +323,13 @@ def test_a_log_scale_input_on_a_hundred_intervals_converges_and_mixes():
     assert abs(found.predictions()["residual"]).max() < 3 * SD
 
 
-def test_the_eflornithine_example_finds_its_bioavailabilities_under_the_papers_prior():
-    config, inputs = load(CONFIGS / "eflornithine.toml"), {"u": pk.Input(dose="dose_mg", prior="second-derivative")}
+@pytest.mark.parametrize(("name", "uncertainty"), [("eflornithine", "mcmc"), ("eflornithine_log", "none")])
+def test_the_eflornithine_examples_find_their_bioavailabilities(name, uncertainty):
+    config = load(CONFIGS / f"{name}.toml")
     found = pk.estimate_input(
-        config.model(), config.data(), observe=config.observe(), inputs=inputs, uncertainty="none"
+        config.model(), config.data(), observe=config.observe(), inputs=config.inputs(), uncertainty=uncertainty
     )
+    assert not found.status.any()
     np.testing.assert_allclose(found["bioavailability(u)"], [0.3, 0.38], atol=0.03)
 
 

@@ -35,7 +35,7 @@ def _examples() -> dict[str, _Example]:
 
 
 def list_examples() -> str:
-    return "\n".join(f"{name:14}{example.about}" for name, example in sorted(_examples().items()))
+    return "\n".join(f"{name:18}{example.about}" for name, example in sorted(_examples().items()))
 
 
 def copy_example(name: str) -> str:

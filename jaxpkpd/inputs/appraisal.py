@@ -27,6 +27,7 @@ class Appraisal(NamedTuple):
     gradient: Any
     metric: Any
     limited: Any  # the values that `Limits` bounds
+    limited_slopes: Any  # None if nothing is bounded
 
 
 def appraise(objective: InputObjective, x: Array, integrated: Array, setup: Setup, path: Path) -> Appraisal:
@@ -56,4 +57,5 @@ def appraise(objective: InputObjective, x: Array, integrated: Array, setup: Setu
         found.gradient - prior.gradient,
         metric,
         objective.limited(objective.nodes(x, setup), path.values),
+        None if setup.limits is None else objective.limited(objective.node_slopes(x, setup), path.slopes),
     )

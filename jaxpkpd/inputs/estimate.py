@@ -24,14 +24,14 @@ from .problem import limits_of, pose_inputs
 from .quantities import Quantities
 from .result import InputEstimate
 from .sampling import sample_inputs
-from .settings import Input, check_inputs
+from .settings import PARAMETRIC, Input, check_inputs
 from .uncertainty import KINDS, Cloud, bootstrap, quadratic
 from .weights import choose
 
 METHODS = ("single-shooting", "multiple-shooting", "collocation")
 _SAMPLING: dict[str, Any] = {"ess": 400, "draws": 500}  # where the defaults differ from those of `sample`
-# A long trajectory nearly always ends beyond some bound, so there the steps are single, and many.
-_WITHIN_BOUNDS: dict[str, Any] = {"sampler": "mala", "max_iterations": 32_000}
+# A long trajectory nearly always ends beyond a bound that it cannot bounce off, so there the steps are single.
+_CURVED_BOUNDS: dict[str, Any] = {"sampler": "mala", "max_iterations": 32_000}
 
 
 @serial_blas()
@@ -60,7 +60,7 @@ def estimate_input(
         bounds: `(lower, upper)` for states or outputs, by name. They hold at every record and breakpoint.
         replicates: Of the bootstrap.
         sampling: `sampler`, `chains`, `draws`, `warmup`, `ess` (400) and `max_iterations`, as for `sample`.
-            With any bounds, the sampler is by default `"mala"`.
+            With `bounds`, or those of a parametric input, the sampler is by default `"mala"`.
         observe, seed, solver, cores, progress: As for `sample`.
 
     >>> import jaxpkpd as pk
@@ -83,13 +83,13 @@ def estimate_input(
             raise InputError(f'there is no {name} "{value}"{suggest(value, allowed)}')
     if not (isinstance(replicates, int) and 20 <= replicates <= 100_000):
         raise InputError(f"replicates must be a whole number from 20 to 100,000, not {replicates!r}")
-    walled = bool(bounds) or any(it.lower is not None or it.upper is not None for it in check_inputs(inputs).values())
-    defaults = ({} if "ess" in sampling else _SAMPLING) | (_WITHIN_BOUNDS if walled else {})
+    sums = [it for it in check_inputs(inputs).values() if it.basis in PARAMETRIC]
+    curved = bool(bounds) or any(it.lower is not None or it.upper is not None for it in sums)
+    defaults = ({} if "ess" in sampling else _SAMPLING) | (_CURVED_BOUNDS if curved else {})
     settings = Sampling(**defaults | sampling, seed=seed)
     general, bounds = Settings(solver=solver or Solver(rtol=1e-5), cores=cores, progress=progress), dict(bounds or {})
-    problem = at_the_best_levels(
-        pose_inputs(model, data, observe, inputs, list(bounds), method == "collocation", general)
-    )
+    problem = at_the_best_levels(pose_inputs(model, data, observe, inputs, list(bounds), general))
+    problem = problem.by_collocation() if method == "collocation" else problem
     problem = problem._replace(setup=problem.setup._replace(limits=limits_of(problem, bounds)))
     if method != METHODS[0] and (problem.shared & ~problem.is_sd & ~problem.is_weight).any():
         raise InputError(f"{method} takes each subject alone; with shared parameters use single-shooting")
@@ -118,7 +118,7 @@ def estimate_input(
     elif uncertainty == "bootstrap":
         cloud = bootstrap(maximiser, solved, replicates, seed)
     elif uncertainty == "mcmc":
-        draws, points = sample_inputs(maximiser, solved, settings, quantities)
+        draws, points = sample_inputs(problem, solved, settings, quantities)
         cloud = Cloud("mcmc", np.concatenate([cloud.points, points.reshape(len(data), -1, points.shape[3])], axis=1))
         status, priors = (
             np.where(sound, draws.status.repeat(problem.layout().subjects), status),

@@ -7,7 +7,8 @@ from jax import Array
 
 from ..batch.nested import across, map_chunks
 from ..batch.task import Common
-from ..mcmc.density import Order
+from ..mcmc.density import Order, status_of
+from ..status import Status
 from .objective import InputObjective, Setup
 from .problem import InputProblem
 
@@ -54,6 +55,7 @@ def at_the_best_levels(problem: InputProblem) -> InputProblem:
     ]
     signed = np.array([not piece.setting.is_positive for piece in problem.pieces])
     powers = np.tile(sorted(range(-8, 8), key=abs), 1 + signed.any())  # a tie leaves the level as it is
+    stalled = False
     for which, step in rounds if unknown.any() else ():
         signs = np.where((np.arange(len(powers)) >= 16)[:, None] & which & signed, -1, 1)
         factors, setup = signs * step ** (powers[:, None] * which), _at_levels(problem, levels).setup
@@ -63,6 +65,10 @@ def at_the_best_levels(problem: InputProblem) -> InputProblem:
         good = values >= (most := values.max(axis=1, keepdims=True)) - 0.01 * (1 + abs(most))
         best = np.where(good.all(axis=1), 0, np.where(good, powers, -99).argmax(axis=1))
         levels = [level * it for level, it in zip(levels, factors[best].T)]
+        beside = abs(powers[None] - powers[best, None]) <= 1
+        stalled = bool(np.any(beside & (status_of(values) == Status.TOO_MANY_STEPS)))
+    if stalled and len(problem.objectives) > 1:  # the model is stiff where it matters, and not only at absurd levels
+        return at_the_best_levels(problem._replace(objectives=problem.objectives[1:]))
     for level, at in zip(levels, problem.objective.spans()):
         problem.start[:, at] *= np.sign(level)[:, None]
         level[:] = abs(level)

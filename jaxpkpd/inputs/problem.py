@@ -53,6 +53,14 @@ class InputProblem(NamedTuple):
     def levels(self) -> list[np.ndarray]:
         return [curve.level for curve in self.setup.curves]
 
+    def by_collocation(self) -> "InputProblem":
+        last = self.objectives[-1]
+        way = last.solve.program.way
+        program = dataclasses.replace(last.solve.program, way=Collocation(way.rtol, way.max_steps, way.max_steps))
+        model = dataclasses.replace(last.model, program=program)
+        solve = dataclasses.replace(last.solve, program=program)
+        return self._replace(objectives=[dataclasses.replace(last, model=model, solve=solve)])
+
     def on(self, data: Data, setup: Setup, subjects: np.ndarray) -> Setup:
         """The `setup` of these subjects, moved to the records of `data`, which include the breakpoints."""
         problem = setup.posed.problem._replace(
@@ -87,7 +95,6 @@ def pose_inputs(
     observe: Mapping[str, Observation],
     inputs: Mapping[str, Input],
     bounded: Sequence[str],
-    collocation: bool,
     options: Settings,
 ) -> InputProblem:
     _check(model, data, inputs)
@@ -107,9 +114,8 @@ def pose_inputs(
     place, count, objectives = study.parts.names.index, len(still.skeleton.places), []
     own = tuple(place(name) for form in each for name in node_names(form))
     given = tuple(map(place, (*CLOCK, *map(level_name, each))))
-    for likelihood in study.likelihoods[: 1 if collocation else None]:
-        way, steps = likelihood.program.way.forward(), study.likelihoods[-1].program.way.max_steps
-        way = Collocation(way.rtol, steps, steps) if collocation else way
+    for likelihood in study.likelihoods:
+        way = likelihood.program.way.forward()
         program = dataclasses.replace(likelihood.program, way=way, smooth_in_time=still.smooth_in_time)
         solve = Stepwise(program, (*observe, *bounded), tuple(i for i in study.estimated if i < count), own, given)
         objectives.append(

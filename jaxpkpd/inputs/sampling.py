@@ -8,23 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..batch.task import put, take
+from ..batch.task import take
 from ..mcmc.density import Local, Order
 from ..mcmc.frame import laplace_frame, root_of_inverse
 from ..mcmc.kernels import KERNELS
 from ..mcmc.moves import Precisions
+from ..mcmc.walls import Walls
 from ..posterior.draws import Draws, Sampling, Start
 from ..posterior.run import check_size, draw
 from ..posterior.target import Batch, Target, seeds_for
 from ..status import failed
 from .appraisal import Appraisal
 from .objective import InputObjective, Setup
-from .optimum import Maximiser
 from .problem import InputProblem
 from .quantities import Quantities
 from .shooting import Solved
-
-_MARGIN = 0.01  # by which chains start inside a bound, relative to the size of what it bounds
 
 
 class Axes(NamedTuple):
@@ -94,18 +92,15 @@ class InputDensity:
         return self._pulled(self.objective.prior, point, data, order, stretched=True).plus(weights)
 
 
-def _inside(maximiser: Maximiser, solved: Solved) -> tuple[np.ndarray, Appraisal]:
-    """Where the chains start, which is the MAP unless that lies on a bound."""
-    setup, point = maximiser.problem.setup, solved.point
-    if (limits := setup.limits) is not None:
-        size = np.nan_to_num(abs(solved.seen.limited)).max(axis=1, keepdims=True)
-        margin = _MARGIN * np.minimum(size, limits.upper - limits.lower)
-        margin[:, :, len(maximiser.problem.objective.solve.own) :] *= (maximiser.problem.setup.clock[..., 1:] > 0) / 10
-        narrower = limits._replace(lower=limits.lower + margin, upper=limits.upper - margin)
-        inner = maximiser(setup._replace(limits=narrower), point)
-        sound = np.flatnonzero(~failed(inner.status))
-        put(solved := jax.tree.map(np.array, solved), sound, take(inner, sound))
-    return solved.point, solved.seen
+def _walls(problem: InputProblem, mode: np.ndarray, seen: Appraisal, linear_only: bool) -> Walls:
+    """The bounds, linearised at the mode. Only those on a basis's values are linear to begin with."""
+    objective, limits = problem.objective, problem.setup.limits
+    assert limits is not None
+    forms = {form.name: form for form in objective.forms}.values()
+    linear = [not form.is_parametric for form in forms for _ in range(form.nodes)]
+    kept = np.flatnonzero(linear) if linear_only else slice(None)
+    parts = seen.limited, seen.limited_slopes, *limits
+    return Walls.of(mode, *(it[:, :, kept].reshape(len(mode), -1, *it.shape[3:]) for it in parts))
 
 
 def _axes(problem: InputProblem, mode: np.ndarray, metric: np.ndarray) -> list[Axes]:
@@ -121,12 +116,12 @@ def _axes(problem: InputProblem, mode: np.ndarray, metric: np.ndarray) -> list[A
 
 
 def sample_inputs(
-    maximiser: Maximiser, solved: Solved, settings: Sampling, quantities: Quantities
+    problem: InputProblem, solved: Solved, settings: Sampling, quantities: Quantities
 ) -> tuple[Draws, np.ndarray]:
     """The draws, and the same as (subjects, chains, draws, entries) points of the objective."""
-    problem, layout, density = maximiser.problem, maximiser.problem.layout(), InputDensity(maximiser.problem.objective)
+    layout, density = problem.layout(), InputDensity(problem.objective)
     check_size(settings, groups := len(problem.start) // layout.subjects, layout.size)
-    (mode, seen), weights, curves = _inside(maximiser, solved), np.flatnonzero(problem.is_weight), problem.setup.curves
+    mode, seen, weights, curves = solved.point, solved.seen, np.flatnonzero(problem.is_weight), problem.setup.curves
     sound = ~failed(solved.status) & np.isfinite(seen.metric).all(axis=(1, 2))
     seen, identity = jax.tree.map(np.nan_to_num, seen), np.eye(mode.shape[1])
     metric, free = np.where(sound[:, None, None], seen.metric, identity), np.ones(mode.shape, bool)
@@ -136,8 +131,15 @@ def sample_inputs(
     counted = (~problem.shared | (np.arange(len(mode)) == 0)[:, None]).astype(float)
     shape[:, weights] = free[:, weights] * (rank / 2 + np.stack([it.weight_prior[:, 0] for it in curves], axis=1))
 
-    # A metric that follows the position copes with the funnel by itself, and then the weights are conjugate.
-    centred, x = KERNELS[settings.sampler].order == Order.METRIC, np.where(free, mode, 0.0)
+    walls = None
+    if problem.setup.limits is not None:
+        walls, moving = _walls(problem, mode, seen, True), ~(problem.is_sd | problem.is_weight | problem.shared)
+        every = _walls(problem, mode, seen, False)
+        mode, metric = every.normal_within(mode, seen.gradient, metric, sound[:, None] & moving[None])
+
+    # A metric that follows the position copes with the funnel by itself, and axes would bend the walls. Without
+    # axes the weights are conjugate.
+    centred, x = KERNELS[settings.sampler].order == Order.METRIC or walls is not None, np.where(free, mode, 0.0)
     axes, noise = None if centred else _axes(problem, mode, metric), problem.is_sd * seen.absorbed
     data = Sampled(problem.setup, mode, free, counted, noise / np.maximum(seen.freedom, 1e-9)[:, None], axes)
     turn, hyper = np.tile(identity, (len(mode), 1, 1)), problem.is_sd | problem.is_weight
@@ -172,7 +174,7 @@ def sample_inputs(
         laplace_frame(layout, by_group(x), by_group(metric)),
         by_group(seen.log_likelihood).sum(axis=1) - 1e3 * layout.subjects,  # well below the log-density there
         precisions=Precisions((shape > 0) * 1.0, shape) if centred and shape.any() else None,
-        walled=None if problem.setup.limits is None else np.ones(groups, bool),
+        walls=jax.tree.map(by_group, walls),
     )
     found = draw(
         batch, start, by_group(solved.status).max(axis=1), settings, watch, problem.study.driver, in_prior=True

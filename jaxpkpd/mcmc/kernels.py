@@ -7,11 +7,12 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from blackjax.mcmc import hmc, nuts, proposal
+from blackjax.mcmc import hmc, integrators, nuts, proposal
 from jax import Array, lax
 
 from ..tracing import cholesky, solve_factored, solve_lower
 from .density import Local, Order
+from .walls import bouncing_leapfrog
 
 Look = Callable[[Array, Order], Local]
 _DIVERGENCE = 1000.0  # in the energy
@@ -28,6 +29,10 @@ class Pace(NamedTuple):
     step_size: Any
     reach: Any  # how wide the posterior is along its widest direction, which sets the length of a trajectory
     turn: Any  # counts the chain's transitions
+    room: Callable[[Array], Array] | None = None  # to each wall that a trajectory bounces off
+
+    def integrator(self) -> Any:
+        return integrators.velocity_verlet if self.room is None else bouncing_leapfrog(self.room)
 
     def scattered(self, irrational: float) -> Array:
         """Evenly over 0 to 1, like a random number. It is the same for all chains of a chunk, so they keep in step."""
@@ -95,7 +100,7 @@ class HMC(Kernel):
 
     def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
         start, leaps = hmc.HMCState(state.z, *state.local[:2]), self.leaps(pace)
-        end, info = hmc.build_kernel(divergence_threshold=_DIVERGENCE)(
+        end, info = hmc.build_kernel(pace.integrator(), divergence_threshold=_DIVERGENCE)(
             key, start, differentiable(look), pace.jittered(), jnp.ones_like(state.z), leaps
         )
         move = Move(info.acceptance_rate, _reached(info.proposal), info.is_divergent, leaps)
@@ -120,7 +125,7 @@ class MALA(HMC):
 class NUTS(HMC):
     def step(self, key: Array, state: State, look: Look, pace: Pace) -> tuple[State, Move]:
         start, size = hmc.HMCState(state.z, *state.local[:2]), pace.jittered()
-        end, info = nuts.build_kernel(divergence_threshold=_DIVERGENCE)(
+        end, info = nuts.build_kernel(pace.integrator(), divergence_threshold=_DIVERGENCE)(
             key, start, differentiable(look), size, jnp.ones_like(state.z), _MOST_DOUBLINGS
         )
         reached = jnp.minimum(_reached(info.trajectory_leftmost_state), _reached(info.trajectory_rightmost_state))

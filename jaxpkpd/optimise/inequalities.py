@@ -21,20 +21,29 @@ _SOFTNESS = 1e-11  # how far a bound gives under a unit multiplier, so that boun
 _GAP, _MOST_ITERATIONS = 1e-13, 60
 
 
-def _least_within(pull: Array, rows: Array, room: Array) -> tuple[Array, Array]:
-    """The y that minimises ½|y|² + pull·y with rows y ≤ room, and the multipliers, by a primal-dual interior point."""
+def _least_within(pull: Array, columns: Array, room: Array, sides: Array) -> tuple[Array, Array]:
+    """The y that minimises ½|y|² + pull·y with sides × (y columns) ≤ room, and the multipliers.
+
+    By a primal-dual interior point. The two sides of a bound share one term of the matrix, which is most of the work.
+    """
+
+    def outwards(y: Array) -> Array:
+        return sides * (y @ columns)[None]
+
+    def pushed(forces: Array) -> Array:
+        return columns @ jnp.sum(sides * forces, axis=0)
 
     def iterate(carry: Any) -> Any:
         count, y, slack, multipliers, _ = carry
-        stationary, within = y + pull + multipliers @ rows, rows @ y + slack - room - _SOFTNESS * multipliers
+        stationary, within = y + pull + pushed(multipliers), outwards(y) + slack - room - _SOFTNESS * multipliers
         weights = multipliers / (slack + _SOFTNESS * multipliers)
-        root = cholesky(np.eye(len(y)) + rows.T @ (rows * weights[:, None]))
+        root = cholesky(jnp.eye(len(y)) + jnp.inner(columns, columns * jnp.sum(sides**2 * weights, axis=0)[None]))
 
         def direction(aim: Array) -> tuple[Array, Array, Array, Array]:
             """Newton's, towards slack × multiplier = aim; and how far both then stay positive."""
             push = within + aim / multipliers - slack
-            dy = -solve_factored(root, stationary + (weights * push) @ rows)
-            change = weights * (rows @ dy + push)
+            dy = -solve_factored(root, stationary + pushed(weights * push))
+            change = weights * (outwards(dy) + push)
             more = (aim - slack * change) / multipliers - slack
             return (
                 dy,
@@ -54,7 +63,7 @@ def _least_within(pull: Array, rows: Array, room: Array) -> tuple[Array, Array]:
         return count + 1, *(jnp.where(sound, a, b) for a, b in zip(new, carry[1:4])), going
 
     size = jnp.sqrt(1 + jnp.linalg.norm(pull) + jnp.max(-room, initial=0.0))
-    slack = jnp.maximum(room + rows @ pull, size)
+    slack = jnp.maximum(room + outwards(pull), size)
     start = 0, -pull, slack, size**2 / slack, np.True_
     _, y, _, multipliers, _ = jax.lax.while_loop(lambda it: it[4] & (it[0] < _MOST_ITERATIONS), iterate, start)
     return y, multipliers
@@ -70,14 +79,14 @@ def within_bounds(
     assert found.fisher is not None
     root = cholesky(jnp.where(outer(free, free), found.fisher, np.eye(len(free))))
     whitened = solve_lower(root, jnp.where(free[None], jnp.vstack([found.gradient[None], slopes]), 0.0).T).T
-    size = jnp.tile(jnp.linalg.norm(whitened[1:], axis=1), 2)  # so that each bound is in standard errors
-    room = jnp.concatenate([values - lower, upper - values])
-    used = (room < np.inf) & (size > 0)
-    scale = jnp.where(used, 1 / size, 0.0)
-    room = jnp.where(used, room * scale, 1.0)
-    _, multipliers = _least_within(whitened[0], jnp.vstack([-whitened[1:], whitened[1:]]) * scale[:, None], room)
-    below, above = jnp.split(multipliers * scale, 2)
-    penalty = 2 * multipliers @ jnp.maximum(-room, 0.0)
+    size = jnp.linalg.norm(whitened[1:], axis=1)  # so that each bound is in standard errors
+    room = jnp.stack([values - lower, upper - values])
+    used = (room < np.inf) & (size > 0)[None]
+    scale = jnp.where(used.any(axis=0), 1 / size, 0.0)
+    room = jnp.where(used, room * scale[None], 1.0)
+    _, multipliers = _least_within(whitened[0], whitened[1:].T * scale[None], room, np.array([[-1], [1]]) * used)
+    below, above = multipliers * used * scale[None]
+    penalty = 2 * jnp.sum(multipliers * jnp.maximum(-room, 0.0))
     return found._replace(
         value=found.value + penalty, gradient=found.gradient + (above - below) @ slopes, noise=found.noise + 1e-9
     )

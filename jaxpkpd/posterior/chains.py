@@ -34,7 +34,6 @@ class _Chains:
 
     def __init__(self, batch: Batch, stretch: Stretch, start: Start, count: int, lanes: int) -> None:
         self.batch, self.stretch, self.count, self.lanes = batch, stretch, count, lanes
-        self.walled = start.walled is not None
         kernel, (groups, size), generators = stretch.kernel, start.frame.centre.shape, batch.generators()
         self.plan = Plan(
             jax.tree.map(np.array, start.frame),
@@ -43,17 +42,17 @@ class _Chains:
             np.ones(groups),
             start.modes,
             start.precisions,
+            start.walls,
         )
         z = np.stack([it.standard_normal((count, size)) for it in generators])
         z, centres = z * min(1.5, np.sqrt(12 / size)), _origins(start, count)
         # No solve is spent on the start. Its log-density is put low, so the first sound proposal is accepted.
         value = np.repeat(start.value[:, None] - size - 40, count, axis=1)
         local = Local(value, -z, np.tile(np.eye(size), (groups, count, 1, 1)) if kernel.order == Order.METRIC else None)
-        self.origin = start.frame.whitened(centres)
-        self.spread, first = self.origin + z, kernel.first_step_size(size)
+        self.origin, first = start.frame.whitened(centres), kernel.first_step_size(size)
         self.chain = Chain(
             np.stack([it.integers(2**32, size=(count, 2), dtype=np.uint32) for it in generators]),
-            State(self.spread.copy(), local.up_to(kernel.order)),
+            State(self.origin + z, local.up_to(kernel.order)),
             np.full((groups, count, *np.shape(first)), first),
             Counts(*np.zeros((len(Counts._fields), groups, count))),
         )
@@ -83,7 +82,7 @@ class _Chains:
         z, gradient = jax.tree.map(lambda it: it.reshape(len(groups), -1, it.shape[-1]), (seen.z, seen.local.gradient))
         modes, (old, state) = take(self.plan.modes, groups), take((self.plan.frame, self.chain.state), groups)
         several = groups < 0 if modes is None else np.isfinite(modes.log_mass[..., 1:]).any(axis=(1, 2))
-        new, widest = refined(old, z, None if self.walled else gradient, several)
+        new, widest = refined(old, z, gradient if self.plan.walls is None else None, several)
         widest = np.where(several, 1.25 * self.plan.reach[groups], widest)  # their spread does not tell, so try longer
         put((self.plan.frame, self.plan.reach), groups, (new, np.minimum(widest, _LONGEST_REACH)))
         self.chain.state.z[groups] = new.whitened(old.position(state.z))
@@ -96,7 +95,7 @@ class _Chains:
         groups, third = np.arange(len(self.origin)), -(-(draws - STRETCH) // 3)
         self.run(groups, 1, tuning=True)
         # Where the posterior is far from normal, a chain may have begun outside it. It starts again from its mode.
-        if len(stuck := np.flatnonzero((lost := (self.chain.state.z == self.spread).all(axis=2)).any(axis=1))):
+        if len(stuck := np.flatnonzero((lost := self.chain.counts.acceptance < 0.5).any(axis=1))):
             self.chain.state.z[lost] = self.origin[lost]
             if self.chain.state.local.gradient is not None:
                 self.chain.state.local.gradient[lost] = 0

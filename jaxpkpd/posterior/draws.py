@@ -12,6 +12,7 @@ from ..mcmc.diagnostics import mixing
 from ..mcmc.frame import Frame
 from ..mcmc.kernels import KERNELS
 from ..mcmc.moves import Modes, Precisions
+from ..mcmc.walls import Walls
 
 APPROXIMATIONS = ("laplace", "variational", "smc")
 MOST_NUMBERS = 2**29  # in all draws together: 4 GB
@@ -60,7 +61,7 @@ class Start(NamedTuple):
     modes: Modes | None = None  # if some unit has several
     precisions: Precisions | None = None
     others: Any = None  # (groups, optima, size): where chains start, if the modes of a whole group are several
-    walled: Any = None  # not None if the density drops to 0 at bounds, which its gradients do not show
+    walls: Walls | None = None  # if the density drops to 0 at any bounds: those of each subject that are linear
     prior: Frame | None = None  # a normal approximation of the prior, for SMC to start from
 
 

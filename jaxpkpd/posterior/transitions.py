@@ -13,6 +13,7 @@ from ..mcmc.density import Local, Order, status_of
 from ..mcmc.frame import Frame
 from ..mcmc.kernels import Kernel, Pace, State
 from ..mcmc.moves import Modes, Precisions
+from ..mcmc.walls import Walls
 from ..status import Status
 from .target import Target
 
@@ -43,6 +44,7 @@ class Plan(NamedTuple):
     reach: Any  # as in `Pace`
     modes: Modes | None
     precisions: Precisions | None
+    walls: Walls | None
 
 
 class Trace(NamedTuple):
@@ -58,14 +60,18 @@ class Stretch:
 
     def __call__(self, chain: Chain, plan: Plan, tuning: Array, data: Any) -> tuple[Chain, Trace]:
         begin, tune, tuned = dual_averaging_adaptation(plan.acceptance, gamma=0.2)
+        walls, room = plan.walls, None
+        if walls is not None and walls.offsets.size:
+
+            def room(z: Array) -> Array:
+                return walls.room(self.target.layout.spread(plan.frame.position(z[None])[0])).ravel()
 
         def transition(carry: Any) -> Any:
             done, (key, state, step_size, counts), averages, _ = carry
             key, own, other = jax.random.split(key, 3)
             size = jnp.where(tuning, jnp.exp(averages.log_step_size), step_size)
-            state, move = self.kernel.step(
-                own, state, lambda z, order: self.look(z, order, plan, data), Pace(size, plan.reach, counts.transitions)
-            )
+            pace = Pace(size, plan.reach, counts.transitions, room)
+            state, move = self.kernel.step(own, state, lambda z, order: self.look(z, order, plan, data), pace)
             status = status_of(move.reached)
             unsolved = (status != Status.OK) & (status != Status.BEYOND_BOUNDS)
             new = Counts(1, jnp.mean(move.acceptance), move.evaluations, unsolved, status == Status.TOO_MANY_STEPS)

@@ -8,15 +8,16 @@ import numpy as np
 from jax import Array, lax
 
 from ..arrays import all_of, total
-from ..tracing import Field, partials
+from ..tracing import Field, computed_once, partials, vectorisable
 from . import sparse
-from .fused import Fused, Vector
+from .fused import Allowed, Fused, Vector
 
 _POINTS = np.array([(4 - np.sqrt(6)) / 10, (4 + np.sqrt(6)) / 10, 1.0])
 # The integrals from 0 to each point of the Lagrange polynomials through them.
 _WEIGHTS = _POINTS[:, None] ** np.arange(1, 4) / np.arange(1, 4) @ np.linalg.inv(np.vander(_POINTS, increasing=True))
 _GAMMA = float(min(np.linalg.eigvals(_WEIGHTS), key=lambda value: abs(value.imag)).real)
 _ERROR = np.array([-13 - 7 * np.sqrt(6), -13 + 7 * np.sqrt(6), -1]) / 3  # of Hairer and Wanner's embedded formula
+_SETTLED = 0.01  # the last change of an iteration, as a share of the error that a step may have
 _MOST_ITERATIONS = 80
 
 
@@ -31,21 +32,27 @@ class Collocation(Fused):
     order: ClassVar[int] = 4
     slack: ClassVar[int] = 10
 
-    def attempt(self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array) -> tuple[Vector, Vector, Vector]:
-        shift = 1 / (_GAMMA * dt)
-        factors = sparse.factorise(sparse.shifted_negative(partials(lambda y: field(t, y), y)[1], shift))
+    def attempt(
+        self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array, allowed: Allowed
+    ) -> tuple[Vector, Vector, Vector]:
+        shift, rows = 1 / (_GAMMA * dt), partials(lambda y: field(t, y), y)[1]
+        field, factors = (
+            vectorisable(field, t, y),
+            computed_once(sparse.factorise(sparse.shifted_negative(rows, shift))),
+        )
 
         def iterate(carry: Any) -> Any:
             count, rises, _ = carry
-            rates = [field(t + c * dt, [a + b for a, b in zip(y, z)]) for c, z in zip(_POINTS, rises)]
+            rates = computed_once([field(t + c * dt, [a + b for a, b in zip(y, z)]) for c, z in zip(_POINTS, rises)])
             defects = [
                 [(dt * total(w * f for w, f in zip(row, own)) - z) * shift for z, *own in zip(rise, *rates)]
                 for row, rise in zip(_WEIGHTS, rises)
             ]
-            changes = [sparse.substitute(factors, it) for it in defects]
+            changes = computed_once([sparse.substitute(factors, it) for it in defects])
             rises = [[a + b for a, b in zip(*pair)] for pair in zip(rises, changes)]
-            sizes = [abs(a) + abs(b) + abs(c) for a, b, c in zip(y, rises[0], rises[2])]
-            small = (abs(change) <= 0.01 * self.rtol * size for row in changes for change, size in zip(row, sizes))
+            limits = allowed([a + b for a, b in zip(y, rises[2])])
+            # NaN ends it too, and rejects the step. A lane that waits for the others has that, from a `dt` of 0.
+            small = (~(abs(change) > _SETTLED * most) for row in changes for change, most in zip(row, limits))
             return count + 1, rises, all_of(small)
 
         guess = [[c * dt * rate for rate in slope] for c in _POINTS]

@@ -1,7 +1,7 @@
 """The fused ways: a Runge-Kutta or a Rosenbrock step on a list of scalars, in one lean loop."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import diffrax
@@ -16,6 +16,7 @@ from . import sparse
 from .way import Control, Way
 
 Vector = list[Array]
+Allowed = Callable[[Vector], Vector]  # the error that each state may have, in a step that ends at these
 
 
 def _weighted(weights: Any, stages: Sequence[Vector]) -> Vector:
@@ -57,7 +58,9 @@ class Fused(Way):
             y[i], slope[i] = jnp.where(spent, 0.0, y[i]), jnp.where(spent, 0.0, slope[i])
         return y, slope
 
-    def attempt(self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array) -> tuple[Vector, Vector, Vector]:
+    def attempt(
+        self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array, allowed: Allowed
+    ) -> tuple[Vector, Vector, Vector]:
         """One step: the new state, the slope there, and the estimated error divided by `dt`."""
         tableau, stages = diffrax.Tsit5.tableau, [slope]
         field = vectorisable(field, t, y)
@@ -77,11 +80,14 @@ class Fused(Way):
             t, y, slope, (status, steps_left, h) = carry
             dt = jnp.minimum(h, t1 - t)
             y, slope = self._emptied(y, slope, dt, atol, owners)
-            new, new_slope, error = self.attempt(field, t, y, slope, dt)
-            # A sensitivity is held to the tolerance of its state, or to its own if that is looser.
-            size = [lax.max(lax.abs(b), lax.abs(new[i])) for b, i in zip(new, owners)]
-            size = [lax.max(s, lax.abs(y[i])) for s, i in zip(size, owners)]
-            squared = dt**2 / len(y) * total((e / (atol + rtol * s)) ** 2 for e, s, rtol in zip(error, size, rtols))
+
+            def allowed(new: Vector) -> Vector:
+                """A sensitivity is held to the tolerance of its state, or to its own if that is looser."""
+                size = [lax.max(lax.abs(b), lax.abs(new[i])) for b, i in zip(new, owners)]
+                return [atol + rtol * lax.max(s, lax.abs(y[i])) for s, i, rtol in zip(size, owners, rtols)]
+
+            new, new_slope, error = self.attempt(field, t, y, slope, dt, allowed)
+            squared = dt**2 / len(y) * total((e / most) ** 2 for e, most in zip(error, allowed(new)))
             accepted, arrives = squared <= 1, h >= t1 - t
             # In float32, since only there does XLA vectorise the logarithm.
             growth = 0.9 * jnp.exp(jnp.log(squared.astype(np.float32) + 1e-30) * (-0.5 / self.order)).astype(np.float64)
@@ -114,7 +120,9 @@ class Stiff(Fused):
     order: ClassVar[int] = 4
     slack: ClassVar[int] = 10
 
-    def attempt(self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array) -> tuple[Vector, Vector, Vector]:
+    def attempt(
+        self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array, allowed: Allowed
+    ) -> tuple[Vector, Vector, Vector]:
         _, rows = partials(lambda z: field(z[-1], z[:-1]), [*y, t])
         by_time = [row.get(len(y)) for row in rows]
         by_state = [{j: entry for j, entry in row.items() if j < len(y)} for row in rows]
