@@ -213,5 +213,6 @@ def power(base: Any, exponent: Any) -> Array:
     There a fractional power is 0 rather than NaN, and all derivatives are finite.
     """
     whole = exponent == jnp.round(exponent)
-    empty = (exponent > 0) & ((base == 0) | ((base < 0) & ~whole))
+    spent = jnp.maximum(base, 0) == 0  # `base <= 0` would count as a threshold at which the rates may jump
+    empty = (exponent > 0) & spent & ((base == 0) | ~whole)
     return jnp.where(empty, jnp.where(exponent == 1, base, 0.0), jnp.where(empty, 1.0, base) ** exponent)

@@ -91,6 +91,29 @@ def test_hessian_matches_the_closed_form(way, x64):
     np.testing.assert_allclose(jax.hessian(ours)(x), jax.hessian(closed)(x), rtol=1e-6)
 
 
+@pytest.mark.parametrize(("way", "derivative"), [("fused", jax.hessian), ("stiff", jax.grad), ("diffrax", jax.grad)])
+def test_derivatives_follow_a_jump_that_a_state_sets_off(way, derivative, x64):
+    """A switch that changes its own state's rate, a time above a threshold, a depot that runs dry, and a mere corner."""
+    text = """
+    d/dt(y) = -(a * (y > m) + b * (y <= m)) * y; y(0) = 10; d/dt(above) = y > m
+    flow = ifelse(depot > 0, k0, 0); d/dt(depot) = -flow; d/dt(central) = flow - b * central; depot(0) = 10
+    d/dt(excess) = ifelse(y > 2 * m, y - 2 * m, 0); all = y + above + central + excess
+    """
+    x, t = np.array([0.5, 0.2, 2.0, 3.0]), 6.0
+
+    def ours(x):
+        model = pk.from_equations(text, a=x[0], b=x[1], m=x[2], k0=x[3])
+        return pk.simulate(model, pk.study([t]), solver=pk.Solver(way, rtol=1e-9, atol=1e-11))["all"].sum()
+
+    def closed(x):
+        a, b, m, k0 = x
+        above, dry = jnp.log(10 / m) / a, 10 / k0
+        central = k0 / b * (1 - jnp.exp(-b * dry)) * jnp.exp(-b * (t - dry))
+        return m * jnp.exp(-b * (t - above)) + above + central + (10 - 2 * m - 2 * m * jnp.log(5 / m)) / a
+
+    np.testing.assert_allclose(derivative(ours)(x), derivative(closed)(x), rtol=1e-4, atol=1e-6)
+
+
 def test_objective_under_grad_jvp_and_hessian(x64):
     data, x = decay_data(0), np.array([0.25, 9.0, 0.3])
 

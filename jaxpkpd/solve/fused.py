@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from ..arrays import select, total
 from ..status import Status, first_of
-from ..tracing import Field, computed_once, partials, vectorisable
+from ..tracing import Across, Field, computed_once, partials, vectorisable
 from . import sparse
 from .way import Control, Way
 
@@ -70,7 +70,14 @@ class Fused(Way):
         return new, stages[-1], _weighted(tableau.b_error, stages)
 
     def integrate(
-        self, field: Field, t0: Array, t1: Array, y: Vector, control: Control, owners: tuple[int, ...]
+        self,
+        field: Field,
+        t0: Array,
+        t1: Array,
+        y: Vector,
+        control: Control,
+        owners: tuple[int, ...],
+        across: Across | None,
     ) -> tuple[Vector, Control]:
         # What an upstream state's error does downstream is controlled there, so its own tolerance can be loose.
         rtols = [min(self.rtol * self.slack * (100 if i in self.upstream else 1), 0.1) for i in owners]
@@ -88,6 +95,9 @@ class Fused(Way):
 
             new, new_slope, error = self.attempt(field, t, y, slope, dt, allowed)
             squared = dt**2 / len(y) * total((e / most) ** 2 for e, most in zip(error, allowed(new)))
+            if across is not None:
+                new = across(t, y, t + dt, new)
+                new_slope = field(t + dt, new)
             accepted, arrives = squared <= 1, h >= t1 - t
             # In float32, since only there does XLA vectorise the logarithm.
             growth = 0.9 * jnp.exp(jnp.log(squared.astype(np.float32) + 1e-30) * (-0.5 / self.order)).astype(np.float64)

@@ -12,11 +12,36 @@ import numpy as np
 from jax import Array, lax
 
 from ..status import Status, first_of, flag
-from ..tracing import Field
+from ..tracing import Across, Field
 from .way import Control, Motion, Way
 
 _CHECKPOINTS = 32
 _MOST_UNROLLED = 4096  # loop iterations, for the one adjoint that needs a bound
+
+
+class _Corrected(diffrax.AbstractWrappedSolver):
+    """A solver whose steps end where `correct` moves them, so that no step can reuse the last one's slope."""
+
+    solver: diffrax.AbstractSolver
+    correct: Callable[..., Array]
+
+    term_structure = property(lambda self: self.solver.term_structure)  # type: ignore[assignment]
+    interpolation_cls = property(lambda self: self.solver.interpolation_cls)  # type: ignore[assignment]
+    scan_kind = property(lambda self: self.solver.scan_kind)
+    root_finder = property(lambda self: self.solver.root_finder)
+
+    def order(self, terms: Any) -> Any:
+        return self.solver.order(terms)
+
+    def init(self, *args: Any) -> Any:  # type: ignore[override]
+        return self.solver.init(*args)
+
+    def func(self, *args: Any) -> Any:  # type: ignore[override]
+        return self.solver.func(*args)
+
+    def step(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any) -> Any:
+        y1, *rest = self.solver.step(terms, t0, t1, y0, args, solver_state, jnp.array(True))
+        return self.correct(t0, y0, t1, y1), *rest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +61,14 @@ class Diffrax(Way):
         return dataclasses.replace(self, adjoint=None)
 
     def integrate(
-        self, field: Field, t0: Array, t1: Array, y: list[Array], control: Control, owners: tuple[int, ...]
+        self,
+        field: Field,
+        t0: Array,
+        t1: Array,
+        y: list[Array],
+        control: Control,
+        owners: tuple[int, ...],
+        across: Across | None,
     ) -> tuple[list[Array], Control]:
         # Solving on s in [0, 1] keeps the derivative by t1 when t1 = t0, which diffrax would lose.
         span = jnp.where(control.status == Status.OK, t1 - t0, 0.0)
@@ -50,9 +82,14 @@ class Diffrax(Way):
         sizes = lax.stop_gradient(jnp.where(sound, abs(start)[np.array(owners)], 0.0))
         is_sensitivity = np.arange(len(y)) != owners
         atol = control.atol + self.rtol * sizes * is_sensitivity
+
+        def corrected(s0: Any, z0: Array, s1: Any, z1: Array) -> Array:
+            assert across is not None
+            return jnp.stack(across(t0 + s0 * span, list(z0 * atol), t0 + s1 * span, list(z1 * atol))) / atol
+
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(lambda s, z, args: explicit(s, z * args[0], *args[1]) / args[0]),
-            self.method,
+            self.method if across is None else _Corrected(self.method, corrected),
             t0=0.0,
             t1=1.0,
             dt0=1.0,
@@ -86,7 +123,8 @@ class Diffrax(Way):
 
         floor = motion.control.atol / self.rtol
         probe = lax.stop_gradient([(abs(y) + floor) * (1 + np.sin(i + 1.0) / 2) for i, y in enumerate(motion.y)])
-        z, control = self.integrate(probed, motion.t, until, [*motion.y, *probe], motion.control, (*range(size),) * 2)
+        z, owners = [*motion.y, *probe], (*range(size),) * 2
+        z, control = self.integrate(probed, motion.t, until, z, motion.control, owners, None)
         return Motion(until, z[:size], control, ())
 
     def loop(self, going: Callable[[Any], Any], body: Callable[[Any], Any], start: Any) -> Any:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..tracing import Field, any_lane, flow
+from ..tracing import Across, Field, any_lane, flow
 
 
 class Control(NamedTuple):
@@ -67,7 +67,14 @@ class Way:
         return Motion(until, y, control, ())
 
     def integrate(
-        self, field: Field, t0: Array, t1: Array, y: list[Array], control: Control, owners: tuple[int, ...]
+        self,
+        field: Field,
+        t0: Array,
+        t1: Array,
+        y: list[Array],
+        control: Control,
+        owners: tuple[int, ...],
+        across: Across | None,
     ) -> tuple[list[Array], Control]:
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """What is read from or done to a jaxpr. All reliance on JAX's internals lives here."""
 
+from .crossings import Across
 from .elementary import vectorisable
 from .flow import Field, Stepper, flow, move_end
 from .graph import Graph, hoisted, trace
@@ -11,6 +12,7 @@ from .switches import switch_times
 from .tangents import Tangent, combine, frozen_partials, partials
 
 __all__ = [
+    "Across",
     "Field",
     "Graph",
     "Stepper",

@@ -20,6 +20,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from .crossings import Across, Crossings, Passage
 from .graph import Graph, Op, trace
 from .structure import NONE, SPREAD_RULES, Labels, settle
 from .tangents import ONE, PUSH_RULES, Pushed, Tangent, combine, push
@@ -30,11 +31,19 @@ Field = Callable[[Array, list[Array]], list[Array]]  # (t, y) -> dy/dt
 class Stepper(Protocol):
     """Solves from `t0` to `t1`. `control` is its own memory, which has no derivative.
 
-    `owners[i]` is the state that component `i` is, or is a sensitivity of. Must be hashable.
+    `owners[i]` is the state that component `i` is, or is a sensitivity of. `across` corrects the end of each
+    step for the thresholds that it has crossed. Must be hashable.
     """
 
     def __call__(
-        self, field: Field, t0: Array, t1: Array, y: list[Array], control: Any, owners: tuple[int, ...]
+        self,
+        field: Field,
+        t0: Array,
+        t1: Array,
+        y: list[Array],
+        control: Any,
+        owners: tuple[int, ...],
+        across: Across | None,
     ) -> tuple[list[Array], Any]: ...
 
 
@@ -46,6 +55,12 @@ class _System:
     field: Graph
     control: Any
     owners: tuple[int, ...]
+    jumping: Crossings | None = None  # of a system with sensitivities, whose field has thresholds
+
+    @functools.cached_property
+    def crossings(self) -> Crossings | None:
+        is_plain = self.owners == tuple(range(len(self.owners)))
+        return Crossings.of(self.field) if is_plain else self.jumping
 
     def split(self, operands: Sequence[Any]) -> tuple[Any, Any, list[Any], list[Any], list[Any]]:
         t0, t1, *rest = operands
@@ -53,13 +68,11 @@ class _System:
         return t0, t1, rest[:first], rest[first:end], rest[end:]
 
 
-def flow(
-    stepper: Stepper, field: Field, t0: Any, t1: Any, y: list[Any], control: Any, owners: tuple[int, ...] | None = None
-) -> tuple[list[Array], Any]:
+def flow(stepper: Stepper, field: Field, t0: Any, t1: Any, y: list[Any], control: Any) -> tuple[list[Array], Any]:
     """`stepper(field, t0, t1, y, control)`, in a form that `push` can differentiate."""
     graph, captured = trace(field, t0, y)[0].hoist().opened()
     leaves, structure = jax.tree.flatten(control)
-    system = _System(stepper, graph, structure, owners or tuple(range(len(y))))
+    system = _System(stepper, graph, structure, tuple(range(len(y))))
     results = _flow_p.bind(t0, t1, *leaves, *y, *captured, system=system)
     return results[len(leaves) :], jax.tree.unflatten(structure, results[: len(leaves)])
 
@@ -69,14 +82,15 @@ def move_end(field: Field, t: Array, y: list[Array]) -> list[Array]:
     return flow(_stay, field, lax.stop_gradient(t), t, y, ())[0]
 
 
-def _stay(field: Field, t0: Array, t1: Array, y: list[Array], control: Any, owners: tuple[int, ...]) -> Any:
+def _stay(field: Field, t0: Array, t1: Array, y: list[Array], control: Any, *_: Any) -> Any:
     return y, control
 
 
 def _solve(*operands: Any, system: _System) -> list[Any]:
     t0, t1, leaves, y, captured = system.split(operands)
     control = system.control.unflatten(leaves)
-    y, control = system.stepper(lambda t, y: system.field(t, *y, *captured), t0, t1, y, control, system.owners)
+    across = system.jumping.across(captured) if system.jumping else None
+    y, control = system.stepper(lambda t, y: system.field(t, *y, *captured), t0, t1, y, control, system.owners, across)
     return [*jax.tree.leaves(control), *y]
 
 
@@ -108,7 +122,13 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, system: _Syst
 def _sensitivities(system: _System, labels: Sequence[Labels]) -> list[Labels]:
     """For each state, the directions in which it needs a sensitivity equation."""
     t0, _, _, y, captured = system.split(labels)
-    return settle(system.field, [NONE, *(state | t0 for state in y), *captured], 1, len(y))[0]
+    needed = [state | t0 for state in y]
+    while True:
+        needed = settle(system.field, [NONE, *needed, *captured], 1, len(y))[0]
+        jumps = system.crossings.spread([NONE, *needed, *captured]) if system.crossings else needed
+        if all(more <= own for more, own in zip(jumps, needed)):
+            return needed
+        needed = [own | more for more, own in zip(jumps, needed)]
 
 
 def _spread_flow(op: Op, labels: list[Labels]) -> list[Labels]:
@@ -127,23 +147,40 @@ def _push_flow(op: Op, values: list[Any], tangents: list[Tangent]) -> Pushed:
     def unpack(z: list[Any]) -> list[Tangent]:
         return [{direction: s for (j, direction), s in zip(slots, z[n:]) if j == i} for i in range(n)]
 
+    def pack(y: list[Any], s: list[Tangent]) -> list[Any]:
+        return [*y, *(s[i].get(direction, np.float64(0)) for i, direction in slots)]
+
     def extended(t: Array, z: list[Array]) -> list[Array]:
         point = [t, *z[:n], *captured]
         rates, by_parameter = push(system.field, point, [*[{}] * (1 + n), *d_captured])
         _, by_state = push(system.field, point, [{}, *({j: ONE} for j in range(n)), *[{}] * len(captured)])
         s = unpack(z)
         ds = [combine([(ONE, b), *((a, s[j]) for j, a in row.items())]) for row, b in zip(by_state, by_parameter)]
-        return [*rates, *(ds[i].get(direction, np.float64(0)) for i, direction in slots)]
+        return pack(rates, ds)
+
+    def passage(old: list[Any], new: list[Any], t: Array, z: list[Array]) -> Passage | None:
+        if system.crossings is None:
+            return None
+        here, ds, s = system.crossings.pushed(old, new, [t, *z[:n], *captured], [{}, *unpack(z), *d_captured])
+        return here._replace(rates=pack(here.rates, ds), after=pack(here.after, s))
 
     def shifted(s: list[Tangent], t: Any, y: list[Any], dt: Tangent) -> list[Tangent]:
         return [combine([(ONE, part), (rate, dt)]) for part, rate in zip(s, system.field(t, *y, *captured))]
 
     s0 = shifted(dy, t0, y, {direction: -d for direction, d in dt0.items()}) if dt0 else dy
-    z0 = [*y, *(s0[i].get(direction, np.float64(0)) for i, direction in slots)]
-    owners = (*system.owners, *(system.owners[i] for i, _ in slots))
-    z, control = flow(system.stepper, extended, t0, t1, z0, system.control.unflatten(leaves), owners)
+    z0, sides = pack(y, s0), [np.False_] * (system.crossings.count if system.crossings else 0)
+    # Traced together, so that they close over the same values.
+    both, closed = trace(lambda *it: (extended(*it[2:]), passage(*it)), sides, sides, t0, z0)[0].hoist().opened()
+    wider = dataclasses.replace(
+        system,
+        field=dataclasses.replace(both.computing(both.outputs[: len(z0)]), inputs=both.inputs[2 * len(sides) :]),
+        owners=(*system.owners, *(system.owners[i] for i, _ in slots)),
+        jumping=Crossings(both.computing(both.outputs[len(z0) :]), len(sides)) if sides else None,
+    )
+    results = _flow_p.bind(t0, t1, *leaves, *z0, *closed, system=wider)
+    control, z = results[: len(leaves)], results[len(leaves) :]
     s1 = shifted(unpack(z), t1, z[:n], dt1) if dt1 else unpack(z)
-    return [*jax.tree.leaves(control), *z[:n]], [*[{}] * len(leaves), *s1]
+    return [*control, *z[:n]], [*[{}] * len(leaves), *s1]
 
 
 _flow_p = Primitive("flow")
