@@ -151,6 +151,19 @@ def test_controls_set_the_natural_response_or_the_plateau():
     assert without["ED50"] == approx(fit(DOSES, y[1:], 40)["ED50"]) and "controls are left out" in without.warnings[0]
 
 
+def test_a_natural_response_is_not_taken_for_the_foot_of_a_shallow_curve():
+    doses = np.r_[0, 2.0 ** np.arange(6)]
+
+    def loss(x, dead):
+        share = np.r_[0, special.expit(x[2] * (np.log(doses[1:]) - x[1]))]
+        return -stats.binom.logpmf(dead, 11, x[0] + (1 - x[0]) * share).sum()
+
+    for dead in (np.array([0, 3, 2, 1, 3, 8, 9]), np.array([0, 3, 2, 0, 1, 4, 7])):
+        best = optimize.differential_evolution(loss, [(0, 0.9), (-2, 6), (0.1, 30)], (dead,), seed=0, tol=1e-6).x
+        assert fit(doses, dead, [11] * 7, natural_response=True)["ED50"] == approx(np.exp(best[1]), rel=1e-3)
+        assert fit(doses, 11 - dead, [11] * 7, plateau=True)["ED50"] == approx(np.exp(best[1]), rel=1e-3)
+
+
 def test_limits_meet_their_definitions():
     y, design = np.array([1, 3, 4, 8, 9]), sm.add_constant(np.log10(DOSES))
     peer, family = sm.GLM(np.c_[y, 10 - y], design, sm.families.Binomial()).fit(tol=1e-14), sm.families.Binomial()

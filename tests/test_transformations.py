@@ -93,7 +93,7 @@ def test_hessian_matches_the_closed_form(way, x64):
 
 @pytest.mark.parametrize(("way", "derivative"), [("fused", jax.hessian), ("stiff", jax.grad), ("diffrax", jax.grad)])
 def test_derivatives_follow_a_jump_that_a_state_sets_off(way, derivative, x64):
-    """A switch that changes its own state's rate, a time above a threshold, a depot that runs dry, and a mere corner."""
+    """A switch that changes its own state's rate, a time above a threshold, a depot that runs dry, and a corner."""
     text = """
     d/dt(y) = -(a * (y > m) + b * (y <= m)) * y; y(0) = 10; d/dt(above) = y > m
     flow = ifelse(depot > 0, k0, 0); d/dt(depot) = -flow; d/dt(central) = flow - b * central; depot(0) = 10

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import special
 
 from ..batch.driver import Driver
+from ..batch.task import put, take
 from ..status import Status, failed
 from .assays import Assays
 from .curve import Curve
@@ -72,6 +73,21 @@ def _by_regression(
     return _Optimum(with_plateaus(setup, plateaus), found, spread, separated & lacking, bracket, scatter, lacking)
 
 
+def _or_steeper(assays: Assays, fitter: Fitter, setup: Setup, found: Solution) -> Solution:
+    """What the low doses show may be the foot of a shallow curve, or all natural, before a steep one. Try that too."""
+    curve, sign, (first, slope, bottom, top) = fitter.objective.curve, setup.anchor.sign, found.point.T
+    shares = curve.shares(*at_rows(assays, curve, setup._replace(start=found.point)))[0]
+    early = (shares < 0.5) == assays.spread(sign > 0)
+    rate = np.clip(np.nan_to_num(assays.sum(assays.y * early) / assays.sum(assays.totals * early)), 1e-3, 1 - 1e-3)
+    # η becomes 4 (η − ½), or 4 (η + ½) where it falls.
+    first = 4 * (first - sign / 2) if "offset" in curve else first + 0.5 / np.maximum(abs(slope), 0.1)
+    start = np.column_stack([first, 4 * slope, np.where(sign > 0, rate, bottom), np.where(sign > 0, top, rate)])
+    other = fitter.solve(assays, setup._replace(start=start))
+    better = np.flatnonzero((other.value < found.value - 1e-4) & (other.status == Status.OK))
+    put(found, better, take(other, better))
+    return found
+
+
 def _by_iteration(
     assays: Assays, fitter: Fitter, settings: Settings, sign: np.ndarray, plateaus: list[Plateau], has_totals: bool
 ) -> _Optimum:
@@ -79,6 +95,8 @@ def _by_iteration(
     setup = with_plateaus(start_of(assays, fitter, settings, sign, corrected(assays, plateaus), size), plateaus)
     data = explained(assays, curve, setup)
     found = fitter.solve(data, setup)
+    if not fitter.shared and any(np.any(it.lower < it.upper) for it in plateaus):
+        found = _or_steeper(data, fitter, setup, found)
     if plateaus:  # the information grows without end near 0 and 1, so the steps fall just short of them
         rates = found.point[:, 2:]
         rates[:] = np.where(abs(rates - rates.round()) < 1e-8, rates.round(), rates)

@@ -22,7 +22,7 @@ _MOST_UNROLLED = 4096  # loop iterations, for the one adjoint that needs a bound
 class _Corrected(diffrax.AbstractWrappedSolver):
     """A solver whose steps end where `correct` moves them, so that no step can reuse the last one's slope."""
 
-    solver: diffrax.AbstractSolver
+    solver: diffrax.AbstractSolver  # type: ignore[misc]
     correct: Callable[..., Array]
 
     term_structure = property(lambda self: self.solver.term_structure)  # type: ignore[assignment]

@@ -53,7 +53,7 @@ class Crossings:
         forced = Graph(rest, [*sides, *field.inputs], [*compared, *field.outputs], field.constants)
 
         def passage(old: list[Any], new: list[Any], point: list[Any]) -> Passage:
-            values, gap = forced(*old, *point), np.float64(0)
+            values, gap = forced(*old, *point), jnp.zeros(())
             for was, now, left, right in zip(old, new, values[::2], values[1::2]):
                 gap = jnp.where(was != now, left - right, gap)
             return Passage(field.computing(sides)(*point), gap, values[-size:], point[1 : 1 + size])

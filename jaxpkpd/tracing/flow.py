@@ -82,7 +82,7 @@ def move_end(field: Field, t: Array, y: list[Array]) -> list[Array]:
     return flow(_stay, field, lax.stop_gradient(t), t, y, ())[0]
 
 
-def _stay(field: Field, t0: Array, t1: Array, y: list[Array], control: Any, *_: Any) -> Any:
+def _stay(field: Field, t0: Array, t1: Array, y: list[Array], control: Any, owners: Any, across: Any) -> Any:
     return y, control
 
 
