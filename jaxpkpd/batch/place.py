@@ -39,6 +39,11 @@ def _pool(workers: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers)
 
 
+def _without_empty(function: Callable[..., Any]) -> Callable[..., Any]:
+    """In JAX 0.11 the compiler crashes on a `shard_map` that reads an array of size 0 from its arguments."""
+    return lambda *args: function(*(it if it.size else jax.numpy.zeros(it.shape, it.dtype) for it in args))
+
+
 @dataclasses.dataclass(frozen=True)
 class Place:
     devices: tuple[Any, ...]
@@ -89,7 +94,7 @@ class Place:
         if count > 1:
             options["in_shardings"] = shardings = tuple(map(self._sharding, split))
             mesh, in_specs = shardings[0].mesh, tuple(it.spec for it in shardings)
-            function = jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=_ROWS, check_vma=False)
+            function = jax.shard_map(_without_empty(function), mesh=mesh, in_specs=in_specs, out_specs=_ROWS, check_vma=False)
         with self.active():
             if count > 1 or self.is_wide:
                 return jax.jit(function, **options).trace(*arguments).lower().compile()
