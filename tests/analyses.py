@@ -68,10 +68,12 @@ def on_devices():
     from jaxpkpd.batch.place import Place
 
     jax.config.update("jax_num_cpu_devices", 8)
+    with pk.running(devices=jax.devices(), kernel=True):
+        in_kernel = simulate()
     with pk.running(devices=jax.devices()):
         narrow, way = simulate(), pk.simulate(MODEL, pk.read_data(TABLE)).way
         Place.is_accelerator, Place.free_memory = True, lambda self: 30_000
-        return everything() | {"narrow": narrow, "way": way}
+        return everything() | {"narrow": narrow, "kernel": in_kernel, "way": way}
 
 
 if __name__ == "__main__":

@@ -37,7 +37,8 @@ def free_address():
 def test_eight_devices_agree_with_one(environment, tmp_path):
     assert launch(environment, "devices", tmp_path / "found.npz").wait() == 0
     assert_as_alone(found := np.load(tmp_path / "found.npz"), rtol=1e-7)
-    np.testing.assert_allclose(found["narrow"], alone()["simulate"], rtol=1e-7)
+    for name in ("narrow", "kernel"):
+        np.testing.assert_allclose(found[name], alone()["simulate"], rtol=1e-7)
     assert str(found["way"]).endswith("by XLA on 8 CPU devices")
 
 

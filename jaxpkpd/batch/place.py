@@ -94,7 +94,9 @@ class Place:
         if count > 1:
             options["in_shardings"] = shardings = tuple(map(self._sharding, split))
             mesh, in_specs = shardings[0].mesh, tuple(it.spec for it in shardings)
-            function = jax.shard_map(_without_empty(function), mesh=mesh, in_specs=in_specs, out_specs=_ROWS, check_vma=False)
+            function = jax.shard_map(
+                _without_empty(function), mesh=mesh, in_specs=in_specs, out_specs=_ROWS, check_vma=False
+            )
         with self.active():
             if count > 1 or self.is_wide:
                 return jax.jit(function, **options).trace(*arguments).lower().compile()

@@ -91,7 +91,7 @@ def rearranged(op: Op, arrays: list[Entries]) -> list[Entries]:
             raise NotImplementedError(f"{op.name} along a long axis")
 
     match op.name:
-        case "copy" | "stop_gradient" | "optimization_barrier":
+        case "copy" | "reshard" | "stop_gradient" | "optimization_barrier":
             return arrays
         case "broadcast_in_dim":
             sizes = dict(zip(params["broadcast_dimensions"], arrays[0].shape))
