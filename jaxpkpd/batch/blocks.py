@@ -19,6 +19,7 @@ from .task import LANES, Padded, Task, put, round_up
 _MOST_IN_BLOCK, _BLOCK_BYTES, _DEVICE_BYTES = 1024, 2**19, 2**28
 _GROUP_RATIO = 8  # subjects whose lengths differ by more than this may get separate code
 _WORTH_A_COMPILE = 500_000  # padded records saved
+_WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has them; they pay only in a wide chunk
 
 
 @functools.lru_cache(maxsize=128)
@@ -40,7 +41,8 @@ def _compile(task: Task, place: Place, lanes: int, specs: tuple[Any, ...]) -> An
         empty = jax.tree.map(lambda it: jnp.zeros((size, *it.shape[1:]), it.dtype), kernel.eval_shape(*arguments(0)))
         return jax.lax.fori_loop(np.uint32(0), chunks, fill, empty)
 
-    return place.compile(run, [((), np.uint32), *specs], [False, *task.mapped], ("block", task, lanes))
+    flags = _WIDEST_VECTORS if task.lanes > LANES else None
+    return place.compile(run, [((), np.uint32), *specs], [False, *task.mapped], ("block", task, lanes), flags)
 
 
 def _groups(count: int, paddings: Sequence[Padded | None]) -> list[np.ndarray | None]:
@@ -80,7 +82,7 @@ def _code(task: Task, leaves: list[np.ndarray], tails: list[tuple[int, ...]], pl
     if place.is_wide:
         lanes = room = place.within_memory(lambda room: _compile(task, place, room, specs(room)), width)
     else:
-        lanes, room = LANES, min(_MOST_IN_BLOCK, max(LANES, round_up(_BLOCK_BYTES // weight)))
+        lanes, room = task.lanes, min(_MOST_IN_BLOCK, max(task.lanes, round_up(_BLOCK_BYTES // weight)))
     return _Code(_compile(task, place, lanes, specs(room)), place, lanes, room, tails)
 
 
@@ -124,7 +126,7 @@ def run_blocks(
         code = _code(task, leaves, tails, place, max(size, rows * size // count))
         share = code.room * devices
         if workers > 1 and not code.place.is_wide:
-            share = min(share, LANES * math.ceil(size / LANES / (4 * workers)))
+            share = min(share, code.lanes * math.ceil(size / code.lanes / (4 * workers)))
         if results is None:  # the first group is the longest
             results = jax.tree.map(lambda it: np.zeros((count, *it.shape[1:]), it.dtype), code.compiled.out_info)
         for first in range(0, size, share):

@@ -84,10 +84,10 @@ def _path(about: Any) -> Path | None:
     return Path(folder, f"jaxpkpd-{hashlib.sha256(key.encode()).hexdigest()}")
 
 
-def kept(function: Callable[..., Any], arguments: Sequence[Any], about: Any, device: Any) -> Any:
+def kept(function: Callable[..., Any], arguments: Sequence[Any], about: Any, device: Any, flags: Any) -> Any:
     """`function` compiled for a CPU, now or in an earlier run. `about` is all that settles it."""
     if (path := _path((about, device.id, [(it.shape, it.dtype) for it in arguments]))) is None:
-        return jax.jit(function).trace(*arguments).lower().compile()
+        return jax.jit(function).trace(*arguments).lower().compile(flags)
     with contextlib.suppress(OSError, zlib.error):  # absent or damaged
         (code, inputs, outputs), uses_lapack = pickle.loads(zlib.decompress(path.read_bytes()))
         if uses_lapack:  # JAX loads that library only when it lowers a call to it
@@ -99,7 +99,7 @@ def kept(function: Callable[..., Any], arguments: Sequence[Any], about: Any, dev
 
     # Code that came from JAX's cache would be stored here without its body. A new name keeps it from being found there.
     unseen.__name__ = f"once{uuid.uuid4().hex}"
-    compiled = jax.jit(unseen).trace(*arguments).lower().compile()
+    compiled = jax.jit(unseen).trace(*arguments).lower().compile(flags)
     with contextlib.suppress(OSError), drafted(path) as draft:
         for copy in path.parent.glob(f"jit_{unseen.__name__}-*"):
             copy.unlink()

@@ -80,10 +80,13 @@ class Place:
     def _sharding(self, is_split: bool) -> NamedSharding:
         return NamedSharding(Mesh(self.devices, ("rows",)), _ROWS if is_split else PartitionSpec())
 
-    def compile(self, function: Callable[..., Any], specs: Sequence[Any], split: Sequence[bool], about: Any) -> Any:
+    def compile(
+        self, function: Callable[..., Any], specs: Sequence[Any], split: Sequence[bool], about: Any, flags: Any = None
+    ) -> Any:
         """`function` takes one device's arrays, of these shapes and types, and is settled by `about`.
 
         The compiled code takes the rows of all devices in each `split` argument, and gives those of each result.
+        `flags` are for the compiler of a single CPU device.
         """
         count = len(self.devices)
         options: dict[str, Any] = {"compiler_options": _WHOLE_LOOPS} if self.is_accelerator else {}
@@ -100,7 +103,7 @@ class Place:
         with self.active():
             if count > 1 or self.is_wide:
                 return jax.jit(function, **options).trace(*arguments).lower().compile()
-            return kept(function, arguments, about, self.devices[0])
+            return kept(function, arguments, about, self.devices[0], flags)
 
     def hold(self, arrays: Any) -> Any:
         """A copy on each device."""

@@ -51,6 +51,11 @@ class Task:
     mapped: tuple[bool, ...]
     kernel: bool = False  # whether to make it one GPU kernel, if that can be done
 
+    @property
+    def lanes(self) -> int:
+        """A function may ask for wider chunks, if it holds so few numbers that they still stay in cache."""
+        return getattr(self.function, "lanes", LANES)
+
     def as_kernel(self, wanted: bool) -> "Task":
         return self if wanted == self.kernel else dataclasses.replace(self, kernel=wanted)
 

@@ -20,6 +20,7 @@ from ..status import Status, first_of
 from ..tracing import Tangent, any_lane, combine, computed_once, partials, vectorisable
 from .curve import Anchor, Curve, Shape
 
+CURVE_LANES = 32  # curves in one vectorised chunk
 ROBUST_DF = 4.0
 _ROUNDING = 4e-16
 

@@ -15,7 +15,7 @@ from ..arrays import select
 from ..tracing import computed_once, vectorisable
 from .curve import Curve
 from .links import LINKS
-from .objective import Points, Problem, over_points
+from .objective import CURVE_LANES, Points, Problem, over_points
 
 
 class Row(NamedTuple):
@@ -105,3 +105,6 @@ def scan(points: Points, row: Row, limits: Limits) -> Guess:
         return best
 
     return lax.fori_loop(0, row.count, consider, Guess(np.float64(np.inf), row.first, origin, origin, np.float64(1)))
+
+
+scan.lanes = CURVE_LANES  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ from ..optimise.search import Optimiser, Search
 from ..status import Status, failed
 from .assays import Assays
 from .curve import Anchor
-from .objective import Objective, Problem
+from .objective import CURVE_LANES, Objective, Problem
 from .scan import with_best_plateaus
 
 # A chunk of curves waits for its slowest, so the few that are left after a round of steps go on together.
@@ -68,6 +68,7 @@ class _Steps:
 
     objective: Objective
     optimiser: Optimiser
+    lanes = CURVE_LANES
 
     def __call__(self, problem: Problem, most: Array) -> Solution:
         space = problem.space
