@@ -152,6 +152,22 @@ def test_a_bounded_input_has_the_truncated_normal_posterior():
 
 
 @pytest.mark.optimised
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_bounded_input_is_sampled_beside_an_empty_subject_and_one_without_it():
+    subjects = {"dosed": (VALUES, 1), "empty": (np.nan, 1), "placebo": (0.0, 0)}
+    table = pd.concat(
+        pd.DataFrame({"ID": key, "TIME": TIMES, "DV": y, "arm": arm}) for key, (y, arm) in subjects.items()
+    )
+    found = pk.estimate_input(
+        pk.from_equations("d/dt(y) = u - k * y", k=fixed(K)),
+        pk.read_data(table),
+        observe={"y": pk.Normal(additive=fixed(SD))},
+        inputs={"u": pk.Input(scale="linear", lower=0.0, where="arm == 1")},
+    )
+    assert list(found.status) == [0, pk.Status.NO_OBSERVATIONS, 0] and 2.7 < found["total(u)"][0] < 3.3
+
+
+@pytest.mark.optimised
 def test_chains_that_begin_beyond_a_states_bound_start_again():
     found = linear(uncertainty="mcmc", lower=0.0, weight="sampled", options={"bounds": {"y": (None, 1.25)}})
     assert not found.status.any() and 1.2 < found.predictions()["predicted"].max() < 1.25

@@ -42,10 +42,11 @@ class Walls(NamedTuple):
         other, and share that weight.
         """
         normals, both = self.normals * free[:, None], free[:, :, None] & free[:, None]
-        held, pull, room = np.where(both, metric, np.eye(free.shape[1])), gradient * free, self.room(mode)
-        share = np.minimum(1, 1.5 * free.sum(axis=1) / np.maximum(normals.any(axis=2).sum(axis=1), 1))[:, None]
+        held, pull, used = np.where(both, metric, np.eye(free.shape[1])), gradient * free, normals.any(axis=2)
+        room = np.where(used, self.room(mode), 1.0)
+        share = np.minimum(1, 1.5 * (1 + free.sum(axis=1)) / (1 + used.sum(axis=1)))[:, None]
         width = np.sqrt(np.einsum("swe,sew->sw", normals, np.linalg.solve(held, normals.mT)))
-        step, slack = np.zeros(mode.shape), np.maximum(room, 0) + np.where(width > 0, width, 1)
+        step, slack = np.zeros(mode.shape), np.maximum(room, 0) + width
         force = share / slack
         for _ in range(_NEWTON_STEPS):
             added = normals.mT @ (normals * (force / slack)[..., None])

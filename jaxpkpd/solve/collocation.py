@@ -36,10 +36,8 @@ class Collocation(Fused):
         self, field: Field, t: Array, y: Vector, slope: Vector, dt: Array, allowed: Allowed
     ) -> tuple[Vector, Vector, Vector]:
         shift, rows = 1 / (_GAMMA * dt), partials(lambda y: field(t, y), y)[1]
-        field, factors = (
-            vectorisable(field, t, y),
-            computed_once(sparse.factorise(sparse.shifted_negative(rows, shift))),
-        )
+        factors = computed_once(sparse.factorise(sparse.shifted_negative(rows, shift)))
+        field = vectorisable(field, t, y)
 
         def iterate(carry: Any) -> Any:
             count, rises, _ = carry

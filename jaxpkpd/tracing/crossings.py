@@ -58,10 +58,8 @@ class Crossings:
                 gap = jnp.where(was != now, left - right, gap)
             return Passage(field.computing(sides)(*point), gap, values[-size:], point[1 : 1 + size])
 
-        flags, point = (
-            [np.False_] * len(found),
-            [jax.ShapeDtypeStruct(it.aval.shape, it.aval.dtype) for it in field.inputs],
-        )
+        flags = [np.False_] * len(found)
+        point = [jax.ShapeDtypeStruct(it.aval.shape, it.aval.dtype) for it in field.inputs]
         return cls(trace(passage, flags, flags, point)[0], len(found))
 
     def _passage(self, flat: Sequence[Any]) -> Passage:
