@@ -165,6 +165,7 @@ def test_a_bounded_input_is_sampled_beside_an_empty_subject_and_one_without_it()
         inputs={"u": pk.Input(scale="linear", lower=0.0, where="arm == 1")},
     )
     assert list(found.status) == [0, pk.Status.NO_OBSERVATIONS, 0] and 2.7 < found["total(u)"][0] < 3.3
+    assert found.quantities.values(0, 0, found.cloud.points[0], np.linspace(0, 1, 400)).min() > -1e-6
 
 
 @pytest.mark.optimised

@@ -67,14 +67,18 @@ class _System:
         first, end = self.control.num_leaves, self.control.num_leaves + len(self.owners)
         return t0, t1, rest[:first], rest[first:end], rest[end:]
 
+    def bind(self, t0: Any, t1: Any, control: list[Any], y: list[Any], captured: list[Any]) -> tuple[Any, Any]:
+        """The control's leaves and y at `t1`."""
+        results = _flow_p.bind(t0, t1, *control, *y, *captured, system=self)
+        return results[: len(control)], results[len(control) :]
+
 
 def flow(stepper: Stepper, field: Field, t0: Any, t1: Any, y: list[Any], control: Any) -> tuple[list[Array], Any]:
     """`stepper(field, t0, t1, y, control)`, in a form that `push` can differentiate."""
     graph, captured = trace(field, t0, y)[0].hoist().opened()
     leaves, structure = jax.tree.flatten(control)
-    system = _System(stepper, graph, structure, tuple(range(len(y))))
-    results = _flow_p.bind(t0, t1, *leaves, *y, *captured, system=system)
-    return results[len(leaves) :], jax.tree.unflatten(structure, results[: len(leaves)])
+    leaves, y = _System(stepper, graph, structure, tuple(range(len(y)))).bind(t0, t1, leaves, y, captured)
+    return y, jax.tree.unflatten(structure, leaves)
 
 
 def move_end(field: Field, t: Array, y: list[Array]) -> list[Array]:
@@ -177,8 +181,7 @@ def _push_flow(op: Op, values: list[Any], tangents: list[Tangent]) -> Pushed:
         owners=(*system.owners, *(system.owners[i] for i, _ in slots)),
         jumping=Crossings(both.computing(both.outputs[len(z0) :]), len(sides)) if sides else None,
     )
-    results = _flow_p.bind(t0, t1, *leaves, *z0, *closed, system=wider)
-    control, z = results[: len(leaves)], results[len(leaves) :]
+    control, z = wider.bind(t0, t1, leaves, z0, closed)
     s1 = shifted(unpack(z), t1, z[:n], dt1) if dt1 else unpack(z)
     return [*control, *z[:n]], [*[{}] * len(leaves), *s1]
 
